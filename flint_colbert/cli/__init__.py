@@ -1,0 +1,1 @@
+"""The `flint` command. Commands import torch only once they run, so that `--help` is quick."""

@@ -1,0 +1,1 @@
+"""Readers for collections, queries, judgments and training examples."""

@@ -1,0 +1,133 @@
+"""Rows of a delimited or JSON Lines file, by field."""
+
+import csv
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from flint_colbert.data.columns import Columns
+from flint_colbert.data.files import JSON_SUFFIXES, at, lines, parse_json, suffix
+from flint_colbert.data.text import MAX_DOCUMENT_CHARACTERS
+from flint_colbert.errors import FlintError
+
+Row = tuple[int, dict[str, Any]]
+_Cells = Iterator[tuple[int, list[str]]]
+
+_SEPARATORS = "\t,;|"
+_LINES_TO_SNIFF = 30
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARACTERS))
+
+
+def read_table(path: Path, columns: Columns) -> Iterator[Row]:
+    """Yield each row that is not blank, with its line number."""
+    return _json_rows(path, columns) if suffix(path) in JSON_SUFFIXES else _delimited_rows(path, columns)
+
+
+def pick_fields(record: dict[str, Any], columns: Columns, where: str) -> dict[str, Any]:
+    keys = list(record)
+    found = columns.find(keys)
+    # A record may hold a title alone.
+    if fault := columns.missing({"text": 0, **found} if "title" in found else found, keys):
+        raise FlintError(f"{where}: {fault}")
+    return {field: record[keys[position]] for field, position in found.items()}
+
+
+def _json_rows(path: Path, columns: Columns) -> Iterator[Row]:
+    for number, line in enumerate(lines(path), start=1):
+        if line.strip():
+            record = parse_json(line, at(path, number))
+            if not isinstance(record, dict):
+                raise FlintError(f"{at(path, number)}: expected one JSON object a line")
+            yield number, pick_fields(record, columns, at(path, number))
+
+
+def _delimited_rows(path: Path, columns: Columns) -> Iterator[Row]:
+    start = list(islice(((n, line) for n, line in enumerate(lines(path), 1) if line.strip()), _LINES_TO_SNIFF))
+    if not start:
+        return
+    separator, header_line, header = _find_header(path, start, columns) or (_find_separator(path, start), 0, [])
+    found = columns.find(header) if header else {field: n for n, field in enumerate(columns.names)}
+    most, least = len(header) or len(found), max(found[field] for field in columns.required) + 1
+    quoted = separator != "\t" or _tabs_are_quoted(path, header_line)
+    for number, cells in _cells(path, separator, header_line, quoted):
+        if header and [cell.strip() for cell in cells] == header:  # files joined end to end
+            continue
+        if len(cells) < least or any(map(str.strip, cells[most:])):
+            expected = ", ".join(header or columns.required)
+            name = "tabs" if separator == "\t" else repr(separator)
+            raise FlintError(f"{at(path, number)}: expected {expected}, separated by {name}; found {len(cells)} cell(s)")
+        yield number, {field: cells[position] for field, position in found.items() if position < len(cells)}
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+
+
+def _find_header(path: Path, start: list[tuple[int, str]], columns: Columns) -> tuple[str, int, list[str]] | None:
+    """The separator, line and names of a header, which may stand below a title."""
+    for place, (number, line) in enumerate(start):
+        for separator in _SEPARATORS:
+            cells = _split(line, separator)
+            found = columns.find(cells)
+            names_only = len(cells) > 1 and all(len(cell) < 60 for cell in cells)
+            # What stands above a header is narrower than it; otherwise this is data that looks like names.
+            widest_above = max((sum(map(bool, _split(above, separator))) for _, above in start[:place]), default=0)
+            if not names_only or (separator == "\t" and widest_above >= len(cells) and len(found) < 2):
+                continue
+            fault = columns.missing(found, cells)
+            if fault is None:
+                return separator, number, cells
+            if place == 0 and 0 in found.values() and (separator == "\t" or "\t" not in line):
+                raise FlintError(f"{at(path, number)}: {fault}")
+    return None
+
+
+def _find_separator(path: Path, start: list[tuple[int, str]]) -> str:
+    """With no header: tabs if there are any, or else the one separator that follows every line's id."""
+    if any("\t" in line for _, line in start):
+        return "\t"
+    widths = {separator: len(_split(start[0][1], separator)) for separator in _SEPARATORS}
+    fitting = [s for s, width in widths.items() if width > 1 and " " not in _split(start[0][1], s)[0]]
+    if not fitting:
+        raise FlintError(f"{at(path, start[0][0])}: expected columns separated by tabs, or a header that names them")
+    separator = min(fitting, key=start[0][1].index)
+    # Commas in unquoted text would be taken for a title's column, and the text would come back cut up.
+    for number, line in start:
+        if len(cells := _split(line, separator)) > 2 and f"{separator} " in line and '"' not in line:
+            raise FlintError(
+                f"{at(path, number)}: cannot tell {len(cells)} columns from text with {separator!r} in it; "
+                "add a header, or separate the columns with tabs"
+            )
+    return separator
+
+
+def _tabs_are_quoted(path: Path, header_line: int) -> bool:
+    """Whether a tab-separated file quotes cells as spreadsheets do. In ColBERT's files a quote is text."""
+    rows = _cells(path, "\t", header_line, quoted=False)
+    opening = ((n, cell) for _, cells in rows for n, cell in enumerate(cells) if cell[:1] == '"')
+    # A cell that is one whole quotation could be either; only a header vouches for the spreadsheet.
+    if not any(header_line or n == 0 or '""' in cell[1:] or cell.count('"') == 1 for n, cell in opening):
+        return False
+    try:
+        rows = _cells(path, "\t", header_line, quoted=True)
+        return not any("\n" in cell and "\t" in cell for _, cells in rows for cell in cells)
+    except FlintError:
+        return False
+
+
+def _cells(path: Path, separator: str, skip: int, quoted: bool) -> _Cells:
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    spaced = quoted and separator != "\t"
+    reader = csv.reader(
+        islice(lines(path), skip, None), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=spaced
+    )
+    number = skip + 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield number, cells
+            number = skip + reader.line_num + 1
+    except csv.Error as error:
+        raise FlintError(f"{at(path, number)}: a cell is too long or its quotes do not match ({error})") from None

@@ -1,0 +1,28 @@
+"""The one exception that bad input raises, and the checks that every layer shares."""
+
+from collections.abc import Collection
+from numbers import Integral
+
+
+class FlintError(ValueError):
+    """Bad input. The message is one line that names the cause."""
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise FlintError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if not any(value == choice for choice in choices):
+        raise FlintError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+
+
+def require_format(what: str, found: object, newest: int) -> None:
+    if not isinstance(found, int) or found > newest:
+        raise FlintError(f"{what} has format {found} and this release reads up to {newest}; upgrade flint-colbert")
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's exception, to quote in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,1 @@
+"""Poolers, the encoder and checkpoint formats."""

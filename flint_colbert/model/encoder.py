@@ -1,0 +1,123 @@
+"""Texts in, a fixed number of unit vectors out."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flint_colbert.data.text import check_texts
+from flint_colbert.folders import StrPath, absolute, new_folder, require_free
+from flint_colbert.model.checkpoint import load_network, write_checkpoint
+from flint_colbert.model.maxsim import maxsim, stack
+from flint_colbert.model.network import Network
+from flint_colbert.model.runtime import Runtime, batch_tokens, choose_device, choose_precision
+from flint_colbert.model.settings import Budget, Settings, Side
+from flint_colbert.model.source import lasting_name
+from flint_colbert.model.tokens import Tokens
+from flint_colbert.progress import Advance
+
+
+class Encoder:
+    """A network frozen for inference. Threads can share one."""
+
+    def __init__(
+        self,
+        network: Network,
+        name: str | None = None,
+        precision: str = "float32",
+        device: str | torch.device | None = None,
+    ) -> None:
+        self.name = name
+        self.device = choose_device(device)
+        self.precision = choose_precision(precision, network.architecture, self.device)
+        self.network = network.eval()
+        for part in network.children():
+            if part is not network.backbone:  # the runtime holds the backbone's copy on the device
+                part.to(self.device)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: StrPath,
+        *,
+        vectors: Budget | None = None,
+        query_maxlen: int | None = None,
+        doc_maxlen: int | None = None,
+        precision: str = "float32",
+        device: str | torch.device | None = None,
+    ) -> "Encoder":
+        """Load a folder or a hub name. A plain ColBERT checkpoint is pooled with 32 anchors."""
+        network = load_network(name, vectors=vectors, query_maxlen=query_maxlen, doc_maxlen=doc_maxlen)
+        return cls(network, lasting_name(name), precision, device)
+
+    def save_pretrained(self, path: StrPath) -> None:
+        """Write a checkpoint to a new or empty folder."""
+        with new_folder(path) as folder:
+            write_checkpoint(self.network, folder)
+        self.name = self.name or lasting_name(path)
+
+    @property
+    def settings(self) -> Settings:
+        return self.network.settings
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.network.fingerprint()
+
+    @cached_property
+    def states(self) -> Callable[[Tokens], Tensor]:
+        """The backbone: a batch to its token states, [batch, tokens, width]."""
+        return Runtime(self.network, self.precision, self.device)
+
+    def encode_queries(self, texts: Iterable[str]) -> Tensor:
+        """Returns float32 [texts, vectors, dim] on the CPU. Unpooled queries are filled with zeros."""
+        return self._stacked(texts, "query")
+
+    def encode_documents(self, texts: Iterable[str]) -> Tensor:
+        """Returns float32 [texts, vectors, dim] on the CPU. Unpooled documents repeat their first vector."""
+        return self._stacked(texts, "document")
+
+    def rerank(self, query: str, texts: Iterable[str]) -> list[tuple[int, float]]:
+        """Returns (position in `texts`, score) for every text, best first."""
+        queries, documents = self.encode_queries([query]), self.encode_documents(texts)
+        scores = maxsim(queries, documents)[0].tolist() if len(documents) else []
+        return sorted(enumerate(scores), key=lambda pair: -pair[1])
+
+    def encode(
+        self, texts: Iterable[str], side: Side, maxlen: int | None = None, advance: Advance | None = None
+    ) -> list[Tensor]:
+        """Returns float32 [vectors, dim] for each text, on the CPU."""
+
+        def work(tokens: Tokens) -> list[Tensor]:
+            vectors = self.encode_tokens(tokens, side)
+            if advance:
+                advance(len(vectors))
+            return vectors
+
+        budget = batch_tokens(self.device)
+        return self.network.map_batches(work, check_texts(texts, side), side, budget, maxlen=maxlen)
+
+    def encode_tokens(self, tokens: Tokens, side: Side) -> list[Tensor]:
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            states = self.states(tokens).float()
+            if states.is_cpu:
+                # BLAS rounds by the shape of the batch, and an anchor pick can turn on the last bit.
+                return [self.network.pool(one[None], tokens.row(n), side)[0] for n, one in enumerate(states)]
+            vectors = self.network.pool(states, tokens, side)
+            return list(torch.cat(vectors).cpu().split([len(text) for text in vectors]))
+
+    def _stacked(self, texts: Iterable[str], side: Side) -> Tensor:
+        if vectors := self.encode(texts, side):
+            return stack(vectors, side)
+        count = self.settings.vectors
+        return torch.empty(0, 0 if count == "all" else count, self.settings.dim)
+
+
+def convert(source: StrPath, out: StrPath, vectors: Budget | None = None, **lengths: Any) -> Path:
+    """Save `source` as a FLINT checkpoint at `out`. `lengths` are `query_maxlen` and `doc_maxlen`."""
+    require_free(out)
+    Encoder.from_pretrained(source, vectors=vectors, device="cpu", **lengths).save_pretrained(out)
+    return absolute(out)

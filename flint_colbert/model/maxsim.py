@@ -1,0 +1,44 @@
+"""The score: for each query vector its best dot product with a document vector, summed."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from flint_colbert.model.settings import Side
+
+_PRODUCTS_AT_ONCE = 1 << 22
+
+
+def stack(texts: Sequence[Tensor], side: Side) -> Tensor:
+    """Join [vectors, dim] tensors into [texts, most vectors, dim], filled so that no score changes.
+
+    Queries are filled with zeros, and documents with their first vector.
+    """
+    padded = pad_sequence(list(texts), batch_first=True)
+    lengths = torch.tensor([len(text) for text in texts])
+    if side == "query" or lengths.min() == lengths.max():
+        return padded
+    filling = (torch.arange(padded.shape[1]) >= lengths[:, None]).to(padded.device)
+    return torch.where(filling[..., None], padded[:, :1], padded)
+
+
+def maxsim(queries: Tensor, documents: Tensor) -> Tensor:
+    """queries: [q, vectors, dim]; documents: [d, vectors, dim]; returns scores [q, d]."""
+    rows = queries.flatten(0, 1)
+    step = max(1, _PRODUCTS_AT_ONCE // (len(rows) * documents.shape[1]))
+    best = (_best(some @ rows.T) for some in documents.split(step))
+    return torch.cat([part.unflatten(1, queries.shape[:2]).sum(dim=2) for part in best]).T
+
+
+def _best(products: Tensor) -> Tensor:
+    # `max` saves only its indices for the backward pass; `amax` is faster where there is none.
+    return products.max(dim=1).values if products.requires_grad else products.amax(dim=1)
+
+
+def mean_cosine(documents: Sequence[Tensor]) -> float:
+    """The mean cosine between two vectors of one document. Near 1 they are copies: the model has collapsed."""
+    several = [vectors.detach().float() for vectors in documents if len(vectors) > 1]
+    cosines = [(v.sum(dim=0).square().sum() - len(v)) / (len(v) * (len(v) - 1)) for v in several]
+    return float(torch.stack(cosines).mean()) if cosines else 0.0

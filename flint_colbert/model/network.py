@@ -1,0 +1,129 @@
+"""Backbone, pooler and projection: the one model behind training, the plugin and our own classes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from flint_colbert.errors import FlintError
+from flint_colbert.model.anchor import pool_anchors
+from flint_colbert.model.baselines import MeanPooler, PositionMixer
+from flint_colbert.model.latent import LatentPooler
+from flint_colbert.model.settings import Settings, Side
+from flint_colbert.model.tokens import Tokenizer, Tokens
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A backbone without its weights."""
+
+    config: Any
+    tokenizer: Any
+    # Saved again byte for byte: what transformers 5 writes, transformers 4 does not always read.
+    files: dict[str, bytes]
+
+    @property
+    def window(self) -> int:
+        return int(self.config.max_position_embeddings)
+
+    def build(self, attention: str = "sdpa") -> nn.Module:
+        """A backbone whose weights are yet to be assigned."""
+        options = {"add_pooling_layer": False} if self.config.model_type == "bert" else {}
+        config = type(self.config).from_dict(self.config.to_dict())
+        with init_empty_weights(include_buffers=False):
+            model: nn.Module = transformers.AutoModel.from_config(
+                config, attn_implementation=attention, dtype=torch.float32, trust_remote_code=False, **options
+            )
+        return model
+
+
+def run_backbone(backbone: nn.Module, tokens: Tokens) -> Tensor:
+    """Token states, [batch, tokens, width]."""
+    states: Tensor = backbone(input_ids=tokens.ids, attention_mask=tokens.attended.long())[0]
+    return states
+
+
+class Network(nn.Module):
+    def __init__(self, architecture: Architecture, settings: Settings, backbone: nn.Module) -> None:
+        super().__init__()
+        for name in ("query_maxlen", "doc_maxlen"):
+            if getattr(settings, name) > architecture.window:
+                raise FlintError(
+                    f"{name} is {getattr(settings, name)}, but the backbone reads {architecture.window} tokens at most"
+                )
+        width = architecture.config.hidden_size
+        self.architecture, self.settings = architecture, settings
+        self.tokenizer = Tokenizer(architecture.tokenizer, settings)
+        self.backbone = backbone
+        self.pooler = _make_pooler(settings, width)
+        self.linear = nn.Linear(width, settings.dim, bias=settings.projection_bias)
+        self.doc_linear = nn.Linear(width, settings.dim, bias=False) if settings.doc_projection else None
+
+    @property
+    def device(self) -> torch.device:
+        return self.linear.weight.device
+
+    def longest(self, side: Side) -> int:
+        """The most tokens of a text that can be read."""
+        mixes = (self.settings.pooler, side) == ("constbert", "document")
+        return self.settings.positions if mixes else self.architecture.window
+
+    def forward(self, texts: Sequence[str], side: Side, budget: int, maxlen: int, frozen: bool = False) -> list[Tensor]:
+        """Unit vectors [vectors, dim] for each text, with gradients. `frozen` keeps them from the backbone."""
+
+        def encode(tokens: Tokens) -> list[Tensor]:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
+                states = run_backbone(self.backbone, tokens)
+            return self.pool(states, tokens, side)
+
+        return self.map_batches(encode, texts, side, budget, maxlen=min(maxlen, self.longest(side)), mixed=True)
+
+    def map_batches(
+        self, work: Callable[[Tokens], list[Any]], texts: Sequence[str], side: Side, budget: int, **options: Any
+    ) -> list[Any]:
+        """Run `work` on batches of similar length, and return its results in the order of `texts`."""
+        results: dict[int, Any] = {}
+        for positions, tokens in self.tokenizer.batches(texts, side, budget, **options):
+            results.update(zip(positions, work(tokens.to(self.device)), strict=True))
+        return [results[position] for position in range(len(texts))]
+
+    def pool(self, states: Tensor, tokens: Tokens, side: Side) -> list[Tensor]:
+        """states: [batch, tokens, width]; returns unit vectors [vectors, dim] for each text."""
+        if self.pooler is not None and (self.settings.pooler, side) != ("constbert", "query"):
+            return list(self.project(self.pooler(states, tokens.attended, side), side))
+        vectors = list(self.project(states, side)[tokens.kept].split(tokens.kept.sum(dim=1).tolist()))
+        return pool_anchors(vectors, int(self.settings.vectors)) if self.settings.pooler == "anchor" else vectors
+
+    def project(self, states: Tensor, side: Side) -> Tensor:
+        linear = self.doc_linear if side == "document" and self.doc_linear is not None else self.linear
+        return normalize(linear(states).float(), dim=-1)
+
+    def with_new_pooler(self, **changes: Any) -> "Network":
+        """A network on the same backbone whose pooler is untrained and whose projection starts as this one's."""
+        network = Network(self.architecture, replace(self.settings, **changes), self.backbone)
+        network.linear.load_state_dict(self.linear.state_dict())
+        return network.to(self.device)
+
+    def fingerprint(self) -> str:
+        """A digest of the weights and vocabulary, the same in every layout that they are stored in."""
+        digest = xxhash.xxh3_128()
+        for name, weight in sorted(self.state_dict().items()):
+            digest.update(f"{name}{list(weight.shape)}".encode())
+            digest.update(weight.detach().cpu().contiguous().numpy().data)
+        vocabulary = self.architecture.tokenizer.get_vocab()
+        digest.update("\n".join(sorted(vocabulary, key=vocabulary.get)).encode())
+        return digest.hexdigest()
+
+
+def _make_pooler(settings: Settings, width: int) -> nn.Module | None:
+    if settings.pooler == "latent":
+        return LatentPooler(width, int(settings.vectors), settings.heads, settings.feed_forward)
+    if settings.pooler == "constbert":
+        return PositionMixer(settings.positions, int(settings.vectors), settings.mix_padding)
+    return MeanPooler() if settings.pooler == "single" else None

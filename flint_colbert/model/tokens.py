@@ -1,0 +1,100 @@
+"""ColBERT's tokenisation, and batches of similar length."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer as Backend
+from torch import Tensor
+
+from flint_colbert.errors import FlintError
+from flint_colbert.model.settings import Settings, Side
+
+_PAD_TO_MULTIPLE = 8
+_TEXTS_PER_CALL = 256
+
+
+class Tokens(NamedTuple):
+    """A batch; each tensor is [batch, tokens]."""
+
+    ids: Tensor
+    attended: Tensor
+    kept: Tensor  # the tokens that have a vector in token-level ColBERT
+
+    def to(self, device: torch.device) -> "Tokens":
+        return Tokens(*(tensor.to(device) for tensor in self))
+
+    def row(self, number: int) -> "Tokens":
+        return Tokens(*(tensor[number : number + 1] for tensor in self))
+
+
+class Tokenizer:
+    """Holds no state between calls, so threads can share it."""
+
+    def __init__(self, source: Any, settings: Settings) -> None:
+        self.source = source
+        self.settings = settings
+        self._backend = Backend.from_str(source.backend_tokenizer.to_str())
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        self._backend.encode_special_tokens = True  # "[SEP]" in a user's text is text
+        self._markers = {"query": self._id(settings.query_marker), "document": self._id(settings.doc_marker)}
+        self._skipped = torch.tensor([ids[0] for ids in self._split(settings.skiplist) if ids], dtype=torch.long)
+
+    def batches(
+        self, texts: Sequence[str], side: Side, budget: int, maxlen: int | None = None, mixed: bool = False
+    ) -> Iterator[tuple[list[int], Tokens]]:
+        """Yield positions in `texts` with their tokens, longest first, about `budget` tokens at a time.
+
+        Unless `mixed`, a text is padded to a width that follows from its own length alone, so that the
+        arithmetic done on it is the same in any batch.
+        """
+        maxlen = maxlen or self.settings.maxlen(side)
+        head, tail = [self.source.cls_token_id, *self._markers[side]], [self.source.sep_token_id]
+        rows = [np.array(head + ids[: maxlen - len(head) - 1] + tail, np.int32) for ids in self._split(texts)]
+        filled = min(self.settings.query_expansion, maxlen) if side == "query" else 0
+        widths = [self._width(max(len(row), filled), side, maxlen) for row in rows]
+        order = sorted(range(len(rows)), key=lambda n: -widths[n])
+        for _, group in groupby(order, key=lambda n: mixed or widths[n]):
+            positions, start = list(group), 0
+            while start < len(positions):
+                width = widths[positions[start]]
+                batch = positions[start : start + max(1, budget // width)]
+                start += len(batch)
+                yield batch, self._collate([rows[n] for n in batch], side, filled, width)
+
+    def _split(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        for start in range(0, len(texts), _TEXTS_PER_CALL):
+            some = [text.strip() for text in texts[start : start + _TEXTS_PER_CALL]]
+            for encoding in self._backend.encode_batch_fast(some, add_special_tokens=False):
+                yield encoding.ids
+
+    def _id(self, marker: str) -> list[int]:
+        if not marker:
+            return []
+        number = self._backend.token_to_id(marker)
+        # Stock and PyLate both train with [UNK] as the marker when the vocabulary lacks theirs.
+        number = self.source.unk_token_id if number is None else number
+        if number is None:
+            raise FlintError(f"the checkpoint's vocabulary has no marker token {marker!r}")
+        return [number]
+
+    def _width(self, length: int, side: Side, maxlen: int) -> int:
+        if side == "document" and self.settings.pooler == "constbert" and self.settings.mix_padding:
+            return self.settings.positions
+        return min(length + -length % _PAD_TO_MULTIPLE, maxlen)
+
+    def _collate(self, rows: list[np.ndarray], side: Side, filled: int, width: int) -> Tokens:
+        padded = np.full((len(rows), width), self.source.pad_token_id, np.int64)
+        padded[:, :filled] = self.source.mask_token_id
+        for target, row in zip(padded, rows, strict=True):
+            target[: len(row)] = row
+        ids, places = torch.from_numpy(padded), torch.arange(width)
+        written = places < torch.tensor([len(row) for row in rows])[:, None]
+        if side == "document":
+            skipped = torch.isin(ids, self._skipped) & (places > 0)
+            return Tokens(ids, written, written & ~skipped)
+        expanded = written | (places < filled)
+        return Tokens(ids, expanded if self.settings.attend_to_expansion else written, expanded)

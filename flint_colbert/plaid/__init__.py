@@ -1,0 +1,1 @@
+"""Stock PLAID's index files and residual codec."""

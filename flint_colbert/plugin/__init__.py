@@ -1,0 +1,1 @@
+"""What lets stock colbert-ai run FLINT."""

@@ -1,0 +1,1 @@
+"""The scorer: a plain torch reference and CPU kernels."""

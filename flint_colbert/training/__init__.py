@@ -1,0 +1,1 @@
+"""Full training and distillation."""
