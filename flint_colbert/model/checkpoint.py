@@ -12,7 +12,6 @@ from flint_colbert.errors import FlintError
 from flint_colbert.folders import StrPath
 from flint_colbert.model.layouts import FORMAT, Layout, read_layout
 from flint_colbert.model.network import Architecture, Network
-from flint_colbert.model.settings import Settings
 from flint_colbert.model.source import METADATA, locate, read_architecture
 
 # Stock copies each key of a stored config onto its config object, then looks up every name in `assigned`.
@@ -75,9 +74,5 @@ def write_checkpoint(network: Network, folder: Path) -> None:
     }
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)  # written owner-only
-    metadata = {**NEEDS_PLUGIN, "flint": describe(network.settings)}
+    metadata = {**NEEDS_PLUGIN, "flint": {"format": FORMAT, "settings": asdict(network.settings)}}
     (folder / METADATA).write_text(ujson.dumps(metadata, indent=2) + "\n")
-
-
-def describe(settings: Settings) -> dict[str, Any]:
-    return {"format": FORMAT, "settings": asdict(settings)}

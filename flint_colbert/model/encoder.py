@@ -11,7 +11,7 @@ from torch import Tensor
 from flint_colbert.data.text import check_texts
 from flint_colbert.folders import StrPath, absolute, new_folder, require_free
 from flint_colbert.model.checkpoint import load_network, write_checkpoint
-from flint_colbert.model.maxsim import maxsim, stack
+from flint_colbert.model.maxsim import score_all, stack
 from flint_colbert.model.network import Network
 from flint_colbert.model.runtime import Runtime, batch_tokens, choose_device, choose_precision
 from flint_colbert.model.settings import Budget, Settings, Side
@@ -82,8 +82,7 @@ class Encoder:
 
     def rerank(self, query: str, texts: Iterable[str]) -> list[tuple[int, float]]:
         """Returns (position in `texts`, score) for every text, best first."""
-        queries, documents = self.encode_queries([query]), self.encode_documents(texts)
-        scores = maxsim(queries, documents)[0].tolist() if len(documents) else []
+        scores = score_all(self.encode([query], "query"), self.encode(texts, "document"))[0].tolist()
         return sorted(enumerate(scores), key=lambda pair: -pair[1])
 
     def encode(

@@ -9,6 +9,7 @@ from flint_colbert.model.settings import Side
 
 _DROPOUT = 0.1
 _LATENT_DEVIATION = 0.02
+_SHARPNESS = 4.0
 
 
 class LatentPooler(nn.Module):
@@ -27,6 +28,17 @@ class LatentPooler(nn.Module):
         for layer in (self.ask, self.key, self.value, self.output, self.expand, self.contract):
             nn.init.xavier_uniform_(layer.weight)
             nn.init.zeros_(layer.bias)
+
+    @torch.no_grad()
+    def sharpen(self) -> None:
+        """Make each head pass on a few tokens' states unchanged.
+
+        At random, every latent returns nearly the mean of the text, and a short run never leaves that.
+        """
+        self.ask.weight *= _SHARPNESS
+        nn.init.eye_(self.value.weight)
+        nn.init.eye_(self.output.weight)
+        nn.init.zeros_(self.contract.weight)
 
     def forward(self, states: Tensor, attended: Tensor, side: Side) -> Tensor:
         """states: [batch, tokens, width]; attended: [batch, tokens]; returns [batch, vectors, width]."""

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from flint_colbert.errors import FlintError, require_format
+from flint_colbert.folders import StrPath
 from flint_colbert.model.settings import PUNCTUATION, Settings
-from flint_colbert.model.source import METADATA, read_json, read_weights
+from flint_colbert.model.source import METADATA, locate, read_json, read_weights
 
 FORMAT = 1
 
@@ -74,6 +75,17 @@ def read_layout(folder: Path) -> Layout:
         settings = replace(settings, pooler="constbert", mix_padding="model_variant" not in metadata, **shape)
         return Layout("constbert", settings, weights)
     return Layout("colbert", settings, weights)
+
+
+def needs_plugin(name: StrPath) -> bool:
+    """Whether stock ColBERT would misread this checkpoint. One that we cannot open is left to stock."""
+    try:
+        folder = locate(name)
+        if "flint" in read_json(folder / METADATA) or _dense_folders(folder):
+            return True
+        return any(key.startswith(("perceiver.", "doc_project.")) for key in read_weights(folder))
+    except FlintError:
+        return False
 
 
 def _rename(name: str) -> str:

@@ -1,6 +1,6 @@
 """The score: for each query vector its best dot product with a document vector, summed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from flint_colbert.model.settings import Side
 
 _PRODUCTS_AT_ONCE = 1 << 22
+_VECTORS_IN_A_GROUP = 2048
 
 
 def stack(texts: Sequence[Tensor], side: Side) -> Tensor:
@@ -32,13 +33,30 @@ def maxsim(queries: Tensor, documents: Tensor) -> Tensor:
     return torch.cat([part.unflatten(1, queries.shape[:2]).sum(dim=2) for part in best]).T
 
 
+def score_all(queries: Sequence[Tensor], documents: Sequence[Tensor]) -> Tensor:
+    """`maxsim` for many texts of any length, grouped so that little work goes on filling."""
+    scores = torch.empty(len(queries), len(documents))
+    query_groups = list(_similar_lengths(queries, "query"))
+    for columns, some_documents in _similar_lengths(documents, "document"):
+        for rows, some_queries in query_groups:
+            scores[rows[:, None], columns] = maxsim(some_queries, some_documents).float().cpu()
+    return scores
+
+
+def _similar_lengths(texts: Sequence[Tensor], side: Side) -> Iterator[tuple[Tensor, Tensor]]:
+    order = torch.tensor([len(text) for text in texts]).argsort(descending=True)
+    while len(order):
+        group, order = order.tensor_split([max(1, _VECTORS_IN_A_GROUP // len(texts[order[0]]))])
+        yield group, stack([texts[n] for n in group.tolist()], side)
+
+
 def _best(products: Tensor) -> Tensor:
     # `max` saves only its indices for the backward pass; `amax` is faster where there is none.
     return products.max(dim=1).values if products.requires_grad else products.amax(dim=1)
 
 
-def mean_cosine(documents: Sequence[Tensor]) -> float:
+def mean_cosine(documents: Sequence[Tensor]) -> Tensor:
     """The mean cosine between two vectors of one document. Near 1 they are copies: the model has collapsed."""
-    several = [vectors.detach().float() for vectors in documents if len(vectors) > 1]
+    several = [vectors.float() for vectors in documents if len(vectors) > 1]
     cosines = [(v.sum(dim=0).square().sum() - len(v)) / (len(v) * (len(v) - 1)) for v in several]
-    return float(torch.stack(cosines).mean()) if cosines else 0.0
+    return torch.stack(cosines).mean() if cosines else documents[0].new_zeros(())

@@ -32,6 +32,10 @@ class Architecture:
     def window(self) -> int:
         return int(self.config.max_position_embeddings)
 
+    def require_readable(self, name: str, tokens: int) -> None:
+        if tokens > self.window:
+            raise FlintError(f"{name} is {tokens}, but the backbone reads {self.window} tokens at most")
+
     def build(self, attention: str = "sdpa") -> nn.Module:
         """A backbone whose weights are yet to be assigned."""
         options = {"add_pooling_layer": False} if self.config.model_type == "bert" else {}
@@ -52,18 +56,19 @@ def run_backbone(backbone: nn.Module, tokens: Tokens) -> Tensor:
 class Network(nn.Module):
     def __init__(self, architecture: Architecture, settings: Settings, backbone: nn.Module) -> None:
         super().__init__()
-        for name in ("query_maxlen", "doc_maxlen"):
-            if getattr(settings, name) > architecture.window:
-                raise FlintError(
-                    f"{name} is {getattr(settings, name)}, but the backbone reads {architecture.window} tokens at most"
-                )
         width = architecture.config.hidden_size
-        self.architecture, self.settings = architecture, settings
-        self.tokenizer = Tokenizer(architecture.tokenizer, settings)
+        self.architecture = architecture
+        self.configure(settings)
         self.backbone = backbone
         self.pooler = _make_pooler(settings, width)
         self.linear = nn.Linear(width, settings.dim, bias=settings.projection_bias)
         self.doc_linear = nn.Linear(width, settings.dim, bias=False) if settings.doc_projection else None
+
+    def configure(self, settings: Settings) -> None:
+        """Take on settings that these weights fit."""
+        for name in ("query_maxlen", "doc_maxlen"):
+            self.architecture.require_readable(name, getattr(settings, name))
+        self.settings, self.tokenizer = settings, Tokenizer(self.architecture.tokenizer, settings)
 
     @property
     def device(self) -> torch.device:

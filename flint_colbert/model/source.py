@@ -10,7 +10,7 @@ import torch
 import transformers
 import ujson
 from huggingface_hub import snapshot_download
-from huggingface_hub.utils import HFValidationError, validate_repo_id
+from huggingface_hub.utils import HFValidationError, tqdm, validate_repo_id
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -46,13 +46,20 @@ def locate(name: StrPath) -> Path:
     return _download(str(name))
 
 
+class _Bar(tqdm):
+    """Shows only once a download takes a while, so that a cached checkpoint loads in silence."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **{**options, "delay": 3, "leave": False})
+
+
 @cache
 def _download(name: str) -> Path:
     small = [*_ARCHITECTURE_FILES, METADATA, "modules.json", "*sentence*.json", "*_Dense/*"]
     try:
-        folder = Path(snapshot_download(name, allow_patterns=[*small, "model*.safetensors"]))
+        folder = Path(snapshot_download(name, allow_patterns=[*small, "model*.safetensors"], tqdm_class=_Bar))
         if not any(folder.glob("model*.safetensors")):
-            snapshot_download(name, allow_patterns=["pytorch_model*.bin"])
+            snapshot_download(name, allow_patterns=["pytorch_model*.bin"], tqdm_class=_Bar)
     except Exception as error:  # its type depends on the HTTP client of the hub library's version
         raise FlintError(
             f"unknown checkpoint {name}: there is no such folder, and the hub did not give it ({first_line(error)})"

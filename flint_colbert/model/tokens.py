@@ -65,6 +65,14 @@ class Tokenizer:
                 start += len(batch)
                 yield batch, self._collate([rows[n] for n in batch], side, filled, width)
 
+    def from_ids(self, ids: Tensor, attended: Tensor, side: Side) -> Tokens:
+        """ids, attended: [batch, tokens]."""
+        if side == "query":
+            return Tokens(ids, attended, attended | (ids == self.source.mask_token_id))
+        skipped = torch.isin(ids, self._skipped)
+        skipped[:, 0] = False  # so that every document has a vector
+        return Tokens(ids, attended, attended & ~skipped)
+
     def _split(self, texts: Sequence[str]) -> Iterator[list[int]]:
         for start in range(0, len(texts), _TEXTS_PER_CALL):
             some = [text.strip() for text in texts[start : start + _TEXTS_PER_CALL]]
@@ -93,8 +101,4 @@ class Tokenizer:
             target[: len(row)] = row
         ids, places = torch.from_numpy(padded), torch.arange(width)
         written = places < torch.tensor([len(row) for row in rows])[:, None]
-        if side == "document":
-            skipped = torch.isin(ids, self._skipped) & (places > 0)
-            return Tokens(ids, written, written & ~skipped)
-        expanded = written | (places < filled)
-        return Tokens(ids, expanded if self.settings.attend_to_expansion else written, expanded)
+        return self.from_ids(ids, written | (places < filled) if self.settings.attend_to_expansion else written, side)

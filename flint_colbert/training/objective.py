@@ -48,7 +48,9 @@ class Objective(nn.Module):
             loss = self._own_loss(own, valid, mine) + (cross_entropy(*contest) if self.recipe.in_batch else 0)
         scores, counted, positives = contest
         place = ((scores >= scores[rows, positives][:, None]) & counted).sum(dim=1).clamp(min=1)
-        cosine = torch.tensor(mean_cosine(vectors), device=device)
+        cosine = mean_cosine(vectors)
+        if self.network.settings.pooler in ("latent", "constbert"):
+            loss = loss + self.recipe.spread * cosine
         return {"loss": loss, "mrr": (1 / place).mean(), "cosine": cosine}
 
     def _encode(self, texts: list[str], side: Side, frozen: bool) -> list[Tensor]:

@@ -20,11 +20,13 @@ class Recipe:
     dim: int = 128
     feed_forward: int = 4
     doc_projection: bool = False
+    sharp_start: bool = True  # start a new latent pooler as a token picker instead of at random
     doc_maxlen: int = 220
     query_maxlen: int = 84
     loss: str = "ce"  # "ce", "kl" or "ce+kl"
     in_batch: bool = True  # add cross-entropy against the passages of the other queries
     min_max: bool = False  # scale each query's scores to [0, 1] before KL
+    spread: float = 0.5  # weight of a loss on the mean cosine among a document's learned vectors
     ways: int = 8  # the most passages read from an example
     batch: int = 32  # queries a step, over all processes and accumulated parts
     accumulate: int = 1
@@ -93,6 +95,8 @@ class Recipe:
 PRESETS = {
     "paper-bert": Recipe(
         doc_projection=True,
+        sharp_start=False,
+        spread=0.0,
         ways=64,
         batch=48,
         accumulate=2,
@@ -111,6 +115,8 @@ PRESETS = {
         loss="kl",
         in_batch=False,
         min_max=True,
+        sharp_start=False,
+        spread=0.0,
         ways=32,
         batch=16,
         recompute=True,

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from flint_colbert.errors import FlintError
 from flint_colbert.model.checkpoint import assign_weights, open_checkpoint
+from flint_colbert.model.latent import LatentPooler
 from flint_colbert.model.network import Network
 from flint_colbert.model.runtime import choose_attention, choose_precision
 from flint_colbert.model.settings import DEFAULT_MAXLEN, default_vectors
@@ -17,8 +17,8 @@ from flint_colbert.training.recipe import Recipe
 def starting_network(recipe: Recipe, device: torch.device) -> Network:
     """Whatever `recipe.backbone` has is kept: a projection, and a pooler of the kind asked for. The rest is new."""
     architecture, layout = open_checkpoint(recipe.backbone)
-    if (longest := max(recipe.doc_maxlen, recipe.query_maxlen)) > architecture.window:
-        raise FlintError(f"the recipe reads {longest} tokens, but the backbone reads {architecture.window} at most")
+    architecture.require_readable("doc_maxlen", recipe.doc_maxlen)
+    architecture.require_readable("query_maxlen", recipe.query_maxlen)
     settings, weights = layout.settings, layout.weights
     vectors = recipe.vectors or default_vectors(recipe.pooler)
     if layout.name == "backbone":
@@ -39,6 +39,8 @@ def starting_network(recipe: Recipe, device: torch.device) -> Network:
     torch.manual_seed(recipe.seed)
     precision = choose_precision(recipe.precision, architecture, device)
     network = Network(architecture, settings, architecture.build(choose_attention(precision, architecture, device)))
+    if recipe.sharp_start and isinstance(network.pooler, LatentPooler):
+        network.pooler.sharpen()
     fresh = {name: weight for name, weight in network.state_dict().items() if not name.startswith("backbone.")}
     # Copied, because the stored weights are mapped from their file.
     assign_weights(network, fresh | {name: weight.clone() for name, weight in weights.items()}, recipe.backbone)

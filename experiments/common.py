@@ -1,0 +1,63 @@
+"""What the experiments share: where data and caches are, and a cache of token states.
+
+FLINT_DATA names a folder of data sets (see README.md here). FLINT_WORK names a folder for caches and models.
+"""
+
+import hashlib
+import os
+import sqlite3
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import flint_colbert as flint
+from flint_colbert.data.dataset import Dataset
+from flint_colbert.model.settings import DEFAULT_CHECKPOINT
+
+WORK = Path(os.environ.get("FLINT_WORK", "~/.cache/flint-colbert")).expanduser()
+WORK.mkdir(parents=True, exist_ok=True)
+
+
+def data(name):
+    if "FLINT_DATA" not in os.environ:
+        raise SystemExit("Set FLINT_DATA to the folder of data sets; see experiments/README.md")
+    return Path(os.environ["FLINT_DATA"], name)
+
+
+def dataset(name, split="test"):
+    return Dataset.open(data(name), split)
+
+
+def colbertv2(checkpoint=DEFAULT_CHECKPOINT, **settings):
+    """An encoder on ColBERTv2's frozen backbone, which encodes each text once across all experiments."""
+    encoder = flint.Encoder.from_pretrained(checkpoint, precision="auto", device="cpu", **settings)
+    encoder.states = CachedStates(encoder.states, encoder.precision)
+    return encoder
+
+
+class CachedStates:
+    def __init__(self, states, precision):
+        self.states, self.dtype = states, getattr(torch, precision)
+        self.database = sqlite3.connect(WORK / f"states-{precision}.sqlite", timeout=600)
+        self.database.execute("PRAGMA journal_mode = WAL")
+        self.database.execute("CREATE TABLE IF NOT EXISTS states (key BLOB PRIMARY KEY, value BLOB)")
+
+    def __call__(self, tokens):
+        rows = torch.stack([tokens.ids, tokens.attended.long()], dim=1).numpy()
+        keys = [hashlib.sha1(row.tobytes()).digest() for row in rows]
+        found = [self.database.execute("SELECT value FROM states WHERE key = ?", (key,)).fetchone() for key in keys]
+        if missing := [n for n, row in enumerate(found) if row is None]:
+            states = self.states(type(tokens)(*(tensor[missing] for tensor in tokens)))
+            with self.database:
+                for n, one in zip(missing, states, strict=True):
+                    found[n] = (one.view(torch.uint8).numpy().tobytes(),)
+                    self.database.execute("INSERT OR IGNORE INTO states VALUES (?, ?)", (keys[n], *found[n]))
+        joined = torch.frombuffer(bytearray().join(row[0] for row in found), dtype=self.dtype)
+        return joined.view(*tokens.ids.shape, -1)
+
+
+def row(*cells):
+    """Print one row of a Markdown table."""
+    shown = (f"{cell:.3f}" if isinstance(cell, float | np.floating) else str(cell) for cell in cells)
+    print("|", " | ".join(shown), "|", flush=True)

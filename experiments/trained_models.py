@@ -1,0 +1,73 @@
+"""Train FLINT and its baselines on the same data, and score each before and after.
+
+    python experiments/trained_models.py [MODEL ...] [--only train]
+"""
+
+import argparse
+import gzip
+import time
+from dataclasses import replace
+
+import torch
+from common import WORK, data, dataset, row
+
+import flint_colbert as flint
+from flint_colbert.evaluation.evaluate import evaluate
+from flint_colbert.training.recipe import Recipe
+from flint_colbert.training.start import starting_network
+from flint_colbert.training.train import train
+
+# This MiniLM has never been trained to make vectors, so any gain is the trainer's.
+MINILM = Recipe(
+    backbone="cross-encoder/ms-marco-MiniLM-L6-v2",
+    ways=1,
+    steps=250,
+    doc_maxlen=128,
+    lr=1e-4,
+    pooler_lr=3e-4,
+    warmup=0.1,
+    dropout=0.0,
+    validate_every=125,
+    save_every=50,
+)
+MODELS = {
+    "flint": MINILM,
+    "constbert": replace(MINILM, pooler="constbert"),
+    "tokens": replace(MINILM, pooler="tokens"),
+    "single": replace(MINILM, pooler="single"),
+    "flint-modernbert": replace(
+        MINILM, backbone="answerdotai/ModernBERT-base", feed_forward=2, batch=16, steps=480, lr=5e-5, held_out=96
+    ),
+}
+
+
+def pairs():
+    path = WORK / "train-qa.jsonl"
+    if not path.exists():
+        path.write_bytes(b"".join(gzip.decompress(part.read_bytes()) for part in sorted(data("train-qa").glob("*.gz"))))
+    return path
+
+
+def ndcg(network, names=("scifact", "nfcorpus"), split="test"):
+    """By exact MaxSim, with documents cut where they were in training."""
+    network.configure(replace(network.settings, doc_maxlen=MINILM.doc_maxlen))
+    encoder = flint.Encoder(network, precision="auto")
+    return [evaluate(dataset(name, split), encoder, exact=True)["nDCG@10"] for name in names]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("--only", choices=["train", "untrained", "trained"])
+    arguments = parser.parse_args()
+    row("model", "state", "SciFact", "NFCorpus")
+    for name in arguments.models:
+        out = WORK / f"trained-{name}"
+        if arguments.only != "untrained" and not out.exists():
+            started = time.process_time()
+            train(pairs(), out, MODELS[name])
+            print(f"{name}: {(time.process_time() - started) / 60:.1f} core-minutes")
+        if arguments.only in (None, "untrained"):
+            row(name, "untrained", *ndcg(starting_network(MODELS[name], torch.device("cpu"))))
+        if arguments.only in (None, "trained"):
+            row(name, "trained", *ndcg(flint.Encoder.from_pretrained(out).network))

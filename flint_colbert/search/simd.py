@@ -1,0 +1,249 @@
+"""Vector registers for Numba, as LLVM vector types. LLVM lowers them to whatever the CPU has.
+
+Only `dot4` names instructions, and it has a portable form with the same result. Pointers are unchecked.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, models, register_model
+
+_I32 = ir.IntType(32)
+
+
+def cpu_features() -> set[str]:
+    """The features that Numba compiles for; its cache of compiled kernels is keyed by them too."""
+    features = cpu_target.target_context.codegen().magic_tuple()[2]
+    return {name[1:] for name in features.split(",") if name.startswith("+")}
+
+
+_FEATURES = cpu_features()
+# 32-bit lanes in two registers. Four rows of them are the eight accumulators that keep two multipliers busy.
+LANES = 32 if "avx512f" in _FEATURES else 16 if _FEATURES & {"avx", "neon"} else 8
+
+
+class Vector(types.Type):
+    def __init__(self, element: Any, count: int) -> None:
+        self.element, self.count = element, count
+        super().__init__(f"Vector({element}, {count})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.element).get_value_type(), vector.count))
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _name(vector: Vector) -> str:
+    return f"v{vector.count}{'f' if isinstance(vector.element, types.Float) else 'i'}{vector.element.bitwidth}"
+
+
+def _shuffle(builder: Any, one: Any, other: Any, lanes: range | list[int]) -> Any:
+    return builder.shuffle_vector(one, other, ir.Constant(ir.VectorType(_I32, len(lanes)), list(lanes)))
+
+
+def _address(context: Any, builder: Any, kind: Any, source: Any, offset: Any, value_type: Any) -> Any:
+    """`source` is a pointer or a contiguous array; `offset` counts its elements."""
+    start = context.make_array(kind)(context, builder, source).data if isinstance(kind, types.Array) else source
+    return builder.bitcast(builder.gep(start, [offset]), value_type.as_pointer())
+
+
+@intrinsic
+def pointer(typing: Any, address: Any, element: Any) -> Any:
+    result = types.CPointer(element.instance_type)
+    return result(address, element), lambda c, builder, _, args: builder.inttoptr(args[0], c.get_value_type(result))
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target = builder.inttoptr(args[0], ir.IntType(8).as_pointer())
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), target, _I32(0), _I32(3), _I32(1))
+
+    return types.void(types.int64), build
+
+
+@intrinsic(prefer_literal=True)
+def load(typing: Any, source: Any, offset: Any, count: Any) -> Any:
+    result = Vector(source.dtype, count.literal_value)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = context.get_value_type(result)
+        return builder.load(_address(context, builder, source, args[0], args[1], kind), align=1)
+
+    return result(source, types.int64, count), build
+
+
+@intrinsic
+def store(typing: Any, target: Any, offset: Any, vector: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, target, args[0], args[1], args[2].type), align=1)
+
+    return (types.void(target, types.int64, vector), build) if target.dtype == vector.element else None
+
+
+@intrinsic(prefer_literal=True)
+def splat(typing: Any, value: Any, count: Any) -> Any:
+    result = Vector(value, count.literal_value)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = builder.insert_element(ir.Constant(context.get_value_type(result), None), args[0], _I32(0))
+        return _shuffle(builder, first, first, [0] * result.count)
+
+    return result(value, count), build
+
+
+@intrinsic
+def fma(typing: Any, one: Any, other: Any, addend: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, f"llvm.fmuladd.{_name(one)}", args[0].type, *args)
+
+    return one(one, one, one), build
+
+
+def _binary(make: Callable[[Any, Vector, Any, Any], Any]) -> Any:
+    def define(typing: Any, one: Any, other: Any) -> Any:
+        return one(one, one), lambda context, builder, signature, args: make(builder, one, *args)
+
+    define.__name__ = define.__qualname__ = make.__name__
+    return intrinsic(define)
+
+
+@_binary
+def add(builder: Any, kind: Vector, one: Any, other: Any) -> Any:
+    return builder.fadd(one, other) if isinstance(kind.element, types.Float) else builder.add(one, other)
+
+
+@_binary
+def multiply(builder: Any, kind: Vector, one: Any, other: Any) -> Any:
+    return builder.fmul(one, other)
+
+
+@_binary
+def maximum(builder: Any, kind: Vector, one: Any, other: Any) -> Any:
+    """Of floats or of unsigned bytes."""
+    compare = builder.fcmp_ordered if isinstance(kind.element, types.Float) else builder.icmp_unsigned
+    return builder.select(compare(">", one, other), one, other)
+
+
+@intrinsic
+def total(typing: Any, vector: Any) -> Any:
+    """The sum of the lanes: float32 for floats, int32 for unsigned bytes."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes, count = args[0], vector.count
+        if vector.element != types.float32:
+            wide = builder.zext(lanes, ir.VectorType(_I32, count))
+            return _call(builder, f"llvm.vector.reduce.add.v{count}i32", _I32, wide)
+        while count > 1:
+            count //= 2
+            halves = (_shuffle(builder, lanes, lanes, range(start, start + count)) for start in (0, count))
+            lanes = builder.fadd(*halves)
+        return builder.extract_element(lanes, _I32(0))
+
+    return (types.float32 if vector.element == types.float32 else types.int32)(vector), build
+
+
+@intrinsic
+def to_floats(typing: Any, vector: Any) -> Any:
+    """int32 lanes by their value; uint16 lanes as the bits of float16."""
+    result = Vector(types.float32, vector.count)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        floats = context.get_value_type(result)
+        if vector.element == types.int32:
+            return builder.sitofp(args[0], floats)
+        if _FEATURES & {"f16c", "neon"}:
+            return builder.fpext(builder.bitcast(args[0], ir.VectorType(ir.HalfType(), vector.count)), floats)
+        # Without the instruction LLVM calls a library that Numba lacks. Move the bits, then fix the exponent.
+        words = ir.VectorType(_I32, vector.count)
+        moved = builder.shl(builder.sext(args[0], words), ir.Constant(words, [13] * vector.count))
+        bits = builder.and_(moved, ir.Constant(words, [0x8FFFE000 - (1 << 32)] * vector.count))
+        return builder.fmul(builder.bitcast(bits, floats), ir.Constant(floats, [2.0**112] * vector.count))
+
+    return result(vector), build
+
+
+@intrinsic
+def to_bytes(typing: Any, vector: Any) -> Any:
+    """Floats, truncated and clamped to 0..255."""
+    result = Vector(types.uint8, vector.count)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        words = ir.VectorType(_I32, vector.count)
+        lanes = builder.fptosi(args[0], words)
+        for function, bound in (("smax", 0), ("smin", 255)):
+            limit = ir.Constant(words, [bound] * vector.count)
+            lanes = _call(builder, f"llvm.{function}.v{vector.count}i32", words, lanes, limit)
+        return builder.trunc(lanes, context.get_value_type(result))
+
+    return result(vector), build
+
+
+@intrinsic
+def dot4(typing: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    """Add to each int32 lane of `sums` the dot product of that lane's four bytes in the other two.
+
+    `signed` must stay within 63 of zero, so that AVX2's 16-bit intermediate cannot saturate.
+    """
+    width, step = _dot4_instruction()
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        registers = [range(start, start + width) for start in range(0, sums.count, width)]
+        parts = [step(builder, *(_shuffle(builder, arg, arg, lanes) for arg in args)) for lanes in registers]
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [_shuffle(builder, one, other, range(2 * one.type.count)) for one, other in pairs]
+        return parts[0]
+
+    return sums(sums, sums, sums), build
+
+
+def _dot4_instruction() -> tuple[int, Callable[..., Any]]:
+    """The lanes in one register, and what builds `dot4` for them."""
+    if "avx512vnni" in _FEATURES:
+        return 16, _dot4_vnni
+    if "avxvnni" in _FEATURES:
+        return 8, _dot4_vnni
+    return (8, _dot4_avx2) if "avx2" in _FEATURES else (4, _dot4_portable)
+
+
+def _as_bytes(builder: Any, words: Any) -> Any:
+    return builder.bitcast(words, ir.VectorType(ir.IntType(8), 4 * words.type.count))
+
+
+def _dot4_vnni(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    # LLVM 22 takes the operands as bytes, and upgrades this older spelling as it parses.
+    return _call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, unsigned, signed)
+
+
+def _dot4_avx2(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    shorts = ir.VectorType(ir.IntType(16), 16)
+    pairs = _call(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, _as_bytes(builder, unsigned), _as_bytes(builder, signed))
+    return builder.add(sums, _call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, ir.Constant(shorts, [1] * 16)))
+
+
+def _dot4_portable(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    count = 4 * sums.type.count
+    shorts = ir.VectorType(ir.IntType(16), count)
+    products = builder.mul(
+        builder.zext(_as_bytes(builder, unsigned), shorts), builder.sext(_as_bytes(builder, signed), shorts)
+    )
+    pairs = builder.add(*(_shuffle(builder, products, products, range(n, count, 2)) for n in (0, 1)))
+    for start in (0, 1):
+        sums = builder.add(sums, builder.sext(_shuffle(builder, pairs, pairs, range(start, count // 2, 2)), sums.type))
+    return sums
+
+
+@intrinsic
+def trailing_zeros(typing: Any, word: Any) -> Any:
+    return types.int64(types.uint64), lambda context, builder, _, args: builder.cttz(args[0], cgutils.true_bit)
