@@ -37,7 +37,7 @@ class Scorer:
         self.vectors = vectors  # keeps alive the memory that the addresses below point into
         codec, chunks = vectors.codec, list(zip(vectors.chunks, vectors.offsets, strict=True))
         per_byte = 8 // codec.nbits
-        self._stored = Stored(
+        self.stored = Stored(
             np.concatenate([chunk.codes.data_ptr() + 4 * at[:-1] for chunk, at in chunks]),
             np.concatenate([chunk.residuals.data_ptr() + codec.dim // per_byte * at[:-1] for chunk, at in chunks]),
             np.concatenate([chunk.lengths for chunk in vectors.chunks]).astype(np.int32),
@@ -47,8 +47,8 @@ class Scorer:
         )
         self._centroids, self._step = quantise_centroids(codec.centroids.float().numpy())
         self._ivf, self._ivf_starts = vectors.ivf.numpy(), starts(vectors.ivf_lengths.numpy())
-        self.rows = np.flatnonzero(self._stored.lengths).astype(np.int32) if rows is None else rows
-        self._mean_length = max(1.0, float(self._stored.lengths.mean()))
+        self.rows = np.flatnonzero(self.stored.lengths).astype(np.int32) if rows is None else rows
+        self._mean_length = max(1.0, float(self.stored.lengths.mean()))
         # Starting Numba's pool resets the OpenMP thread count, which torch shares.
         threads = torch.get_num_threads()
         numba.get_num_threads()
@@ -73,9 +73,9 @@ class Scorer:
             if len(rows) > shortlist:
                 table, peaks = score_centroids(lanes, self._centroids, self._step)
                 rows = self._candidates(table, peaks, len(lanes), rows, Effort(cells, shortlist))
-                estimates = estimate(table, rows, self._stored.codes_at, self._stored.lengths, threads)
+                estimates = estimate(table, rows, self.stored.codes_at, self.stored.lengths, threads)
                 rows = rows[best_positions(estimates, shortlist, 255 * BLOCK * len(table))]
-            scores = rescore(lanes, rows, self._stored, threads)
+            scores = rescore(lanes, rows, self.stored, threads)
         order = np.argsort(-scores, kind="stable")[:k]
         return rows[order], scores[order]
 
