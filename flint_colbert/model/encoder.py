@@ -13,7 +13,7 @@ from flint_colbert.folders import StrPath, absolute, new_folder, require_free
 from flint_colbert.model.checkpoint import load_network, write_checkpoint
 from flint_colbert.model.maxsim import score_all, stack
 from flint_colbert.model.network import Network
-from flint_colbert.model.runtime import Runtime, batch_tokens, choose_device, choose_precision
+from flint_colbert.model.runtime import Runtime, batch_tokens, choose_device, require_precision
 from flint_colbert.model.settings import Budget, Settings, Side
 from flint_colbert.model.source import lasting_name
 from flint_colbert.model.tokens import Tokens
@@ -32,7 +32,8 @@ class Encoder:
     ) -> None:
         self.name = name
         self.device = choose_device(device)
-        self.precision = choose_precision(precision, network.architecture, self.device)
+        require_precision(precision, self.device)
+        self._asked = precision
         self.network = network.eval()
         for part in network.children():
             if part is not network.backbone:  # the runtime holds the backbone's copy on the device
@@ -67,10 +68,19 @@ class Encoder:
     def fingerprint(self) -> str:
         return self.network.fingerprint()
 
+    @property
+    def precision(self) -> str:
+        """What the backbone computes in, with "auto" resolved."""
+        return self._runtime.precision
+
     @cached_property
     def states(self) -> Callable[[Tokens], Tensor]:
         """The backbone: a batch to its token states, [batch, tokens, width]."""
-        return Runtime(self.network, self.precision, self.device)
+        return self._runtime
+
+    @cached_property
+    def _runtime(self) -> Runtime:
+        return Runtime(self.network, self._asked, self.device)
 
     def encode_queries(self, texts: Iterable[str]) -> Tensor:
         """Returns float32 [texts, vectors, dim] on the CPU. Unpooled queries are filled with zeros."""

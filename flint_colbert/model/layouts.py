@@ -70,7 +70,7 @@ def read_layout(folder: Path) -> Layout:
     if metadata.get("model_variant") == "constbert" or "doc_project.weight" in weights:
         vectors, positions = _weight(folder, weights, "doc_project.weight").shape
         weights["pooler.weight"] = weights.pop("doc_project.weight")
-        shape = {"vectors": vectors, "positions": positions, "doc_maxlen": positions}
+        shape: dict[str, Any] = {"vectors": vectors, "positions": positions, "doc_maxlen": positions}
         # The FLINT authors' variant zeroes padding; Pinecone's does not.
         settings = replace(settings, pooler="constbert", mix_padding="model_variant" not in metadata, **shape)
         return Layout("constbert", settings, weights)

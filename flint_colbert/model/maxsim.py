@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from flint_colbert.model.products import dot_products
 from flint_colbert.model.settings import Side
 
-_PRODUCTS_AT_ONCE = 1 << 22
+_PRODUCTS_AT_ONCE = 1 << 21
 _VECTORS_IN_A_GROUP = 2048
 
 
@@ -29,7 +30,7 @@ def maxsim(queries: Tensor, documents: Tensor) -> Tensor:
     """queries: [q, vectors, dim]; documents: [d, vectors, dim]; returns scores [q, d]."""
     rows = queries.flatten(0, 1)
     step = max(1, _PRODUCTS_AT_ONCE // (len(rows) * documents.shape[1]))
-    best = (_best(some @ rows.T) for some in documents.split(step))
+    best = (_best(dot_products(some, rows)) for some in documents.split(step))
     return torch.cat([part.unflatten(1, queries.shape[:2]).sum(dim=2) for part in best]).T
 
 
@@ -46,7 +47,7 @@ def score_all(queries: Sequence[Tensor], documents: Sequence[Tensor]) -> Tensor:
 def _similar_lengths(texts: Sequence[Tensor], side: Side) -> Iterator[tuple[Tensor, Tensor]]:
     order = torch.tensor([len(text) for text in texts]).argsort(descending=True)
     while len(order):
-        group, order = order.tensor_split([max(1, _VECTORS_IN_A_GROUP // len(texts[order[0]]))])
+        group, order = order.tensor_split([max(1, _VECTORS_IN_A_GROUP // len(texts[int(order[0])]))])
         yield group, stack([texts[n] for n in group.tolist()], side)
 
 

@@ -1,15 +1,23 @@
 """A backbone made ready for inference on one device, at one precision."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from flint_colbert.errors import FlintError, first_line, require_choice
+from flint_colbert.model.int8 import quantise_linear_layers
 from flint_colbert.model.network import Architecture, Network, run_backbone
+from flint_colbert.model.products import HAS_ONEDNN, pack_linear_layers
 from flint_colbert.model.tokens import Tokens
 
-PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+PRECISIONS = ("auto", "float32", "bfloat16", "float16", "int8")
 
-_NARROWEST_WORTH_HALVING = 256
+_NARROWEST_WORTH_ROUNDING = 256
+_LEAST_INT8_COSINE = 0.995
+_CALIBRATION = (
+    "In 1911 the harbour froze, and for six weeks no ship left. Why do some cells divide faster than others? "
+    "Dr. Osei's trial (n = 240) found a 12% drop in blood pressure; the index was rebuilt overnight."
+)
+_TRIAL = "which novel has a lighthouse keeper who writes to his sister about migrating birds"
 # A CPU is fastest while a batch's activations stay in its cache.
 _BATCH_TOKENS = {"cpu": 1280, "other": 32768}
 
@@ -25,65 +33,77 @@ def batch_tokens(device: torch.device) -> int:
     return _BATCH_TOKENS.get(device.type, _BATCH_TOKENS["other"])
 
 
+def has_int8(device: torch.device) -> bool:
+    return device.type == "cpu" and HAS_ONEDNN
+
+
+def require_precision(precision: str, device: torch.device) -> None:
+    require_choice("precision", precision, PRECISIONS)
+    if precision == "int8" and not has_int8(device):
+        raise FlintError(f"int8 needs an x86 CPU with AVX2, and the device is {device}; choose another precision")
+
+
+def _is_wide(architecture: Architecture) -> bool:
+    return bool(architecture.config.hidden_size >= _NARROWEST_WORTH_ROUNDING)
+
+
 def choose_precision(precision: str, architecture: Architecture, device: torch.device) -> str:
     """Resolve "auto" to half precision where the hardware computes in it, and to float32 elsewhere."""
-    require_choice("precision", precision, PRECISIONS)
-    config = architecture.config
     if precision != "auto":
         return precision
-    if config.hidden_size < _NARROWEST_WORTH_HALVING:
+    if not _is_wide(architecture):
         return "float32"
     if device.type == "cuda":
-        if config.model_type == "bert":
+        if architecture.config.model_type == "bert":
             return "float16"
         # ModernBERT's activations can pass float16's range.
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    return "bfloat16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "float32"
+    in_use = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return "bfloat16" if in_use and torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
-def choose_attention(precision: str, architecture: Architecture, device: torch.device) -> str:
-    # torch's fused CPU attention is slow in half precision, and BERT's window keeps the plain one small.
-    plain = device.type == "cpu" and precision != "float32" and architecture.config.model_type == "bert"
-    return "eager" if plain else "sdpa"
+def choose_attention(precision: str, tokens: int, device: torch.device) -> str:
+    """torch's fused CPU attention is slow in half precision; the plain one's memory grows with `tokens` squared."""
+    return "eager" if device.type == "cpu" and precision.endswith("16") and tokens <= 512 else "sdpa"
 
 
 class Runtime:
-    """Called with a batch, returns its token states [batch, tokens, width] at this precision."""
+    """Called with a batch, returns its token states [batch, tokens, width].
+
+    Where there is no half precision, "auto" tries int8, and keeps it if these weights bear it.
+    """
 
     def __init__(self, network: Network, precision: str, device: torch.device) -> None:
-        dtype = getattr(torch, precision)
-        self._backbone = network.architecture.build(choose_attention(precision, network.architecture, device))
-        weights = {name: weight.to(device, dtype) for name, weight in network.backbone.state_dict().items()}
-        self._backbone.load_state_dict(weights, assign=True)
-        self._backbone.to(device).eval().requires_grad_(False)
-        if device.type == "cpu" and _can_pack(dtype):
-            _pack_linear_layers(self._backbone)
+        self._network, self._device = network, device
+        architecture = network.architecture
+        chosen = choose_precision(precision, architecture, device)
+        self._load("float32" if chosen == "int8" else chosen)
+        if chosen == "int8":
+            self._quantise()
+        elif (precision, chosen) == ("auto", "float32") and _is_wide(architecture) and has_int8(device):
+            exact = self._vectors(_TRIAL)
+            self._quantise()
+            if not (self._vectors(_TRIAL) * exact).sum(dim=-1).mean() >= _LEAST_INT8_COSINE:
+                self._load("float32")
+        pack_linear_layers(self._backbone)
 
     def __call__(self, tokens: Tokens) -> Tensor:
         return run_backbone(self._backbone, tokens)
 
+    def _load(self, precision: str) -> None:
+        architecture, dtype = self._network.architecture, getattr(torch, precision)
+        self._backbone = architecture.build(choose_attention(precision, architecture.window, self._device))
+        weights = {name: weight.to(self._device, dtype) for name, weight in self._network.backbone.state_dict().items()}
+        self._backbone.load_state_dict(weights, assign=True)
+        self._backbone.to(self._device).eval().requires_grad_(False)
+        self.precision = precision
 
-class _PackedLinear(nn.Module):
-    """A linear layer whose weight is laid out once for oneDNN's kernels, instead of at every call."""
+    def _quantise(self) -> None:
+        quantise_linear_layers(self._backbone, lambda: self._vectors(_CALIBRATION))
+        self.precision = "int8"
 
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 256)
-        self._bias = None if layer.bias is None else layer.bias.detach()
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
-        return outputs
-
-
-def _can_pack(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available() or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-
-
-def _pack_linear_layers(model: nn.Module) -> None:
-    for parent in list(model.modules()):
-        for name, child in list(parent.named_children()):
-            if isinstance(child, nn.Linear):
-                setattr(parent, name, _PackedLinear(child))
+    @torch.no_grad()
+    def _vectors(self, text: str) -> Tensor:
+        _, tokens = next(self._network.tokenizer.batches([text], "query", 1, self._network.architecture.window))
+        with torch.autocast("cpu", enabled=False):
+            return self._network.project(self(tokens), "query")

@@ -9,6 +9,7 @@ from flint_colbert.errors import FlintError, require_choice, require_count
 Side = Literal["query", "document"]
 Budget = int | Literal["all"]
 
+SIDES: tuple[Side, Side] = ("query", "document")
 BUDGETS = (16, 32, 64)
 DEFAULT_VECTORS = 32
 DEFAULT_MAXLEN = 512

@@ -34,7 +34,9 @@ class Tokenizer:
     """Holds no state between calls, so threads can share it."""
 
     def __init__(self, source: Any, settings: Settings) -> None:
-        self.source = source
+        # Read once, because transformers looks each one up at every use.
+        self._cls, self._sep, self._unknown = source.cls_token_id, source.sep_token_id, source.unk_token_id
+        self._pad, self._mask = source.pad_token_id, source.mask_token_id
         self.settings = settings
         self._backend = Backend.from_str(source.backend_tokenizer.to_str())
         self._backend.no_padding()
@@ -52,7 +54,7 @@ class Tokenizer:
         arithmetic done on it is the same in any batch.
         """
         maxlen = maxlen or self.settings.maxlen(side)
-        head, tail = [self.source.cls_token_id, *self._markers[side]], [self.source.sep_token_id]
+        head, tail = [self._cls, *self._markers[side]], [self._sep]
         rows = [np.array(head + ids[: maxlen - len(head) - 1] + tail, np.int32) for ids in self._split(texts)]
         filled = min(self.settings.query_expansion, maxlen) if side == "query" else 0
         widths = [self._width(max(len(row), filled), side, maxlen) for row in rows]
@@ -68,7 +70,7 @@ class Tokenizer:
     def from_ids(self, ids: Tensor, attended: Tensor, side: Side) -> Tokens:
         """ids, attended: [batch, tokens]."""
         if side == "query":
-            return Tokens(ids, attended, attended | (ids == self.source.mask_token_id))
+            return Tokens(ids, attended, attended | (ids == self._mask))
         skipped = torch.isin(ids, self._skipped)
         skipped[:, 0] = False  # so that every document has a vector
         return Tokens(ids, attended, attended & ~skipped)
@@ -84,7 +86,7 @@ class Tokenizer:
             return []
         number = self._backend.token_to_id(marker)
         # Stock and PyLate both train with [UNK] as the marker when the vocabulary lacks theirs.
-        number = self.source.unk_token_id if number is None else number
+        number = self._unknown if number is None else number
         if number is None:
             raise FlintError(f"the checkpoint's vocabulary has no marker token {marker!r}")
         return [number]
@@ -95,8 +97,8 @@ class Tokenizer:
         return min(length + -length % _PAD_TO_MULTIPLE, maxlen)
 
     def _collate(self, rows: list[np.ndarray], side: Side, filled: int, width: int) -> Tokens:
-        padded = np.full((len(rows), width), self.source.pad_token_id, np.int64)
-        padded[:, :filled] = self.source.mask_token_id
+        padded = np.full((len(rows), width), self._pad, np.int64)
+        padded[:, :filled] = self._mask
         for target, row in zip(padded, rows, strict=True):
             target[: len(row)] = row
         ids, places = torch.from_numpy(padded), torch.arange(width)

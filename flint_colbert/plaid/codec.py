@@ -1,6 +1,7 @@
 """Stock PLAID's residual codec: a vector is its nearest centroid plus a few bits for each dimension."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +10,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from flint_colbert.errors import FlintError, require_choice
-from flint_colbert.plaid.kmeans import kmeans
+from flint_colbert.plaid.kmeans import assigner, find_centroids
+from flint_colbert.plaid.nearest import nearest
 
 NBITS = (1, 2, 4, 8)
 POINTS_PER_CENTROID = 48  # the most that k-means is given
@@ -41,7 +43,7 @@ class Codec:
     def train(cls, sample: Tensor, centroids: int, nbits: int, iterations: int = 4) -> "Codec":
         """sample: unit vectors [n, dim], in random order."""
         count = min(centroids, len(sample))
-        centres = normalize(kmeans(sample[: count * POINTS_PER_CENTROID], count, iterations), dim=1).half()
+        centres = find_centroids(sample[: count * POINTS_PER_CENTROID], count, iterations).half()
         centres = centres.repeat(math.ceil(_FEWEST_CENTROIDS / count), 1)
         tail = sample[-_HELD_OUT:].float()
         residuals = tail - centres[nearest(tail, centres)].float()
@@ -63,7 +65,7 @@ class Codec:
 
     def compress(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """vectors: [n, dim]; returns int32 codes [n] and uint8 residuals [n, dim * nbits / 8]."""
-        codes, packed = nearest(vectors, self.centroids), []
+        codes, packed = self._assign(vectors), []
         for some, their_codes in zip(vectors.split(_ROWS_AT_ONCE), codes.split(_ROWS_AT_ONCE), strict=True):
             buckets = torch.bucketize(some.float() - self.centroids[their_codes].float(), self.cutoffs)
             fields = self._stored_bits[buckets].unflatten(1, (-1, len(self._shifts)))
@@ -73,6 +75,10 @@ class Codec:
     def decompress(self, codes: Tensor, residuals: Tensor) -> Tensor:
         """Returns unit vectors [n, dim]."""
         return normalize(self.centroids[codes].float() + self.byte_values[residuals.long()].flatten(1), dim=1)
+
+    @cached_property
+    def _assign(self) -> Callable[[Tensor], Tensor]:
+        return assigner(self.centroids)
 
     @property
     def _shifts(self) -> Tensor:
@@ -84,17 +90,6 @@ class Codec:
         """Stock writes each bucket's number with its bits reversed."""
         reversed_bits = [int(f"{bucket:0{self.nbits}b}"[::-1], 2) for bucket in range(len(self.weights))]
         return torch.tensor(reversed_bits, dtype=torch.uint8)
-
-
-def nearest(vectors: Tensor, centroids: Tensor) -> Tensor:
-    """For each of vectors [n, dim], the centroid with the largest dot product."""
-    if torch.cuda.is_available():
-        across = centroids.cuda().half().T
-        rows = max(1, (1 << 28) // len(centroids))
-        return torch.cat([(some.cuda().half() @ across).argmax(dim=1) for some in vectors.split(rows)]).cpu()
-    across = centroids.float().T
-    rows = max(64, (1 << 21) // len(centroids))
-    return torch.cat([torch.from_numpy((some.float() @ across).numpy().argmax(axis=1)) for some in vectors.split(rows)])
 
 
 def _buckets(values: Tensor, count: int) -> tuple[Tensor, Tensor]:

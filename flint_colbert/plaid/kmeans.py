@@ -1,17 +1,52 @@
-"""k-means by whichever faiss is installed, or by fastkmeans where there is none."""
+"""Centroids for unit vectors."""
 
 import importlib
 import importlib.util
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
+
+from flint_colbert.plaid.nearest import Regions, nearest
 
 _SEED = 123
+_CENTROIDS_IN_A_REGION = 128
+_MANY_CENTROIDS = 16_384
+
+
+def find_centroids(points: Tensor, count: int, iterations: int) -> Tensor:
+    """points: [n, dim] in random order, with n >= count; returns unit centroids [count, dim].
+
+    k-means costs points times centroids, so many centroids are found region by region,
+    and one pass over all the points then mends the borders.
+    """
+    regions = count // _CENTROIDS_IN_A_REGION
+    if regions < 8 or torch.cuda.is_available():
+        return normalize(kmeans(points, count, iterations), dim=1)
+    homes = nearest(points, find_centroids(points[: 256 * regions], regions, 2 * iterations))
+    sizes = torch.bincount(homes, minlength=regions)
+    shares = (sizes.cumsum(0) * count // len(points)).diff(prepend=sizes.new_zeros(1))
+    parts = zip(homes.argsort(stable=True).split(sizes.tolist()), shares.tolist(), strict=True)
+    centres = normalize(torch.cat([kmeans(points[part], share, iterations) for part, share in parts if share]), dim=1)
+    sums = centres * 1e-6  # a centroid that wins no point stays where it is
+    assign = assigner(centres)
+    for some in points.split(1 << 16):
+        sums.index_add_(0, assign(some), some.float())
+    return normalize(sums, dim=1)
+
+
+def assigner(centroids: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function from vectors [n, dim] to their centroids' numbers."""
+    if len(centroids) < _MANY_CENTROIDS or torch.cuda.is_available():
+        return partial(nearest, centroids=centroids)
+    return Regions(centroids, normalize(kmeans(centroids, len(centroids) // _CENTROIDS_IN_A_REGION, 8), dim=1))
 
 
 def kmeans(points: Tensor, count: int, iterations: int) -> Tensor:
-    """points: [n, dim] with n >= count; returns centres [count, dim]."""
+    """Centres [count, dim], by whichever faiss is installed, or by fastkmeans where there is none."""
     data = points.detach().cpu().float().contiguous().numpy()
     if importlib.util.find_spec("faiss"):
         faiss = importlib.import_module("faiss")
@@ -28,7 +63,9 @@ def kmeans(points: Tensor, count: int, iterations: int) -> Tensor:
     numpy_state = np.random.get_state()
     with torch.random.fork_rng():
         rows = 51_200 if torch.cuda.is_available() else 1024
-        model = FastKMeans(data.shape[1], count, iterations, gpu=torch.cuda.is_available(), seed=_SEED, chunk_size_data=rows)
+        model = FastKMeans(
+            data.shape[1], count, iterations, gpu=torch.cuda.is_available(), seed=_SEED, chunk_size_data=rows
+        )
         model.train(data)
     np.random.set_state(numpy_state)
     return torch.from_numpy(model.centroids)

@@ -50,6 +50,15 @@ class PackedVectors:
         start, end = self.offsets[number][row - self._first_rows[number] :][:2]
         return self.codec.decompress(codes[start:end], residuals[start:end])
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self.ivf.nbytes + sum(chunk.codes.nbytes + chunk.residuals.nbytes for chunk in self.chunks)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.concatenate([chunk.lengths for chunk in self.chunks]).astype(np.int32)
+
     @cached_property
     def offsets(self) -> list[np.ndarray]:
         """For each chunk, where each row's vectors start, and where the last one's end."""
