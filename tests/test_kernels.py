@@ -1,4 +1,6 @@
-"""The kernels against the torch reference. test_scorer.py runs this file again for other CPUs."""
+"""The kernels against the torch reference. test_scorer.py runs this file again for other CPUs and Triton."""
+
+import os
 
 import numpy as np
 import pytest
@@ -8,9 +10,8 @@ from torch.nn.functional import normalize
 from flint_colbert.plaid.codec import Codec
 from flint_colbert.plaid.files import invert
 from flint_colbert.plaid.packed import Chunk, PackedVectors
-from flint_colbert.search import candidates, reference
-from flint_colbert.search.rescore import rescore
-from flint_colbert.search.scorer import Scorer
+from flint_colbert.search import reference
+from flint_colbert.search.cpu import CpuIndex
 
 
 def unit(*shape):
@@ -24,34 +25,46 @@ def random_index(rows=300, lengths=(32, 33), dim=128, nbits=2, centroids=200):
     codec, chunks = Codec(unit(centroids, dim).half(), (weights[1:] + weights[:-1]) / 2, weights), []
     for counts in torch.randint(*lengths, (rows,)).chunk(3):
         codes = torch.randint(centroids, (int(counts.sum()),), dtype=torch.int32)
-        chunks.append(Chunk(codes, torch.randint(256, (len(codes), dim * nbits // 8), dtype=torch.uint8), counts.numpy()))
+        chunks.append(
+            Chunk(codes, torch.randint(256, (len(codes), dim * nbits // 8), dtype=torch.uint8), counts.numpy())
+        )
     return PackedVectors(codec, chunks, *invert(chunks, centroids))
+
+
+@pytest.fixture(params=["cpu", "cpu, spread", "triton"])
+def steps(request):
+    """Makes the steps of one search on each back end."""
+    if request.param != "triton":
+        return lambda vectors, query: CpuIndex(vectors).steps(query.numpy(), request.param != "cpu")
+    if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
+        pytest.skip("needs a GPU; test_scorer.py runs this in Triton's interpreter")
+    from flint_colbert.search.gpu import GpuIndex
+
+    device = torch.device("cpu" if os.environ.get("TRITON_INTERPRET") else "cuda")
+    return lambda vectors, query: GpuIndex(vectors, device).steps(query.numpy())
 
 
 @pytest.mark.parametrize("nbits", [1, 2, 4, 8])
 @pytest.mark.parametrize(("lanes", "lengths", "dim"), [(32, (32, 33), 128), (16, (1, 4), 64), (75, (1, 99), 192)])
-def test_rescoring(nbits, lanes, lengths, dim):
-    vectors = random_index(30, lengths, dim, nbits)
-    query, rows = unit(lanes, dim), np.random.default_rng(0).permutation(30).astype(np.int32)
-    found = rescore(query.numpy(), rows, Scorer(vectors).stored, 2)
-    torch.testing.assert_close(torch.from_numpy(found), reference.scores(query, rows.tolist(), vectors), atol=2e-5, rtol=0)
+def test_rescoring(steps, nbits, lanes, lengths, dim):
+    vectors = random_index(12, lengths, dim, nbits)
+    query, rows = unit(lanes, dim), np.random.default_rng(0).permutation(12).astype(np.int32)
+    with steps(vectors, query) as search:
+        assert search.scores(rows) == pytest.approx(reference.scores(query, rows.tolist(), vectors), abs=2e-5)
 
 
 @pytest.mark.parametrize(("lanes", "lengths", "dim"), [(32, (32, 33), 128), (5, (1, 7), 16), (70, (1, 99), 96)])
-def test_candidates(lanes, lengths, dim):
-    vectors = random_index(lengths=lengths, dim=dim, centroids=1000)
-    query, stored = unit(lanes, dim) * 3, Scorer(vectors).stored
+def test_candidates(steps, lanes, lengths, dim):
+    vectors = random_index(120, lengths, dim, centroids=1000)
+    query = unit(lanes, dim) * 3
     query[0] = 3 * vectors.codec.centroids[7]
-    table, peaks = candidates.score_centroids(query.numpy(), *candidates.quantise_centroids(vectors.codec.centroids.float().numpy()))
-    levels = torch.from_numpy(table).transpose(0, 1).flatten(1)[:1000, :lanes]
-    errors = (levels.int() - reference.centroid_levels(query, vectors.codec.centroids)).abs()
-    assert errors.max() <= 3 and errors.float().mean() < 0.6  # levels of 1/204, from 7- and 8-bit operands
+    with steps(vectors, query) as search:
+        levels = torch.as_tensor(search.levels).cpu().transpose(0, 1).flatten(1)[:1000, :lanes]
+        errors = (levels.int() - reference.centroid_levels(query, vectors.codec.centroids)).abs()
+        assert errors.max() <= 3 and errors.float().mean() < 0.6  # levels of 1/204, from 7- and 8-bit operands
 
-    rows = np.arange(300, dtype=np.int32)[::-1].copy()
-    found = candidates.estimate(table, rows, stored.codes_at, stored.lengths, 2)
-    assert found.tolist() == reference.estimates(levels, rows.tolist(), vectors).tolist()
-
-    starts = np.concatenate([[0], vectors.ivf_lengths.cumsum(0)])
-    for cells in (1, 3, 40):
-        found = candidates.probe(table, peaks, lanes, cells, vectors.ivf.numpy(), starts, 300)
-        assert found.tolist() == reference.probed_rows(levels, cells, vectors).tolist()
+        rows = np.arange(120, dtype=np.int32)[::-2].copy()
+        ranked = rows[reference.estimates(levels, rows.tolist(), vectors).argsort(descending=True, stable=True)]
+        for count in (1, 7, 40):
+            assert search.shortlist(rows, count).tolist() == sorted(ranked[:count], reverse=True)
+            assert search.probe(count).tolist() == reference.probed_rows(levels, count, vectors).tolist()

@@ -53,6 +53,7 @@ def test_threads_get_what_one_gets(large):
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(lambda query: large.search(query, 10)[0].tolist(), queries))
     assert together == [large.search(query, 10)[0].tolist() for query in queries]
+    assert together == [rows.tolist() for rows, _ in large.search_many(queries, 10)]
 
 
 def test_bad_requests_are_errors_not_crashes(large):
@@ -81,5 +82,33 @@ def test_the_kernels_for_other_cpus(cpu, features):
     if platform.machine() != "x86_64" or (features and "avx2" not in cpu_features()):
         pytest.skip(f"this CPU cannot run code for {cpu}")
     environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
-    result = tiny.python("-m", "pytest", Path(__file__).with_name("test_kernels.py"), env=environment)
+    result = tiny.python(
+        "-m", "pytest", Path(__file__).with_name("test_kernels.py"), "-k", "cpu and not spread", env=environment
+    )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_gpu_kernels_in_tritons_interpreter():
+    pytest.importorskip("triton")
+    environment = {**os.environ, "TRITON_INTERPRET": "1"}
+    result = tiny.python("-m", "pytest", Path(__file__).with_name("test_kernels.py"), "-k", "triton", env=environment)
+    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_gpu_kernels_compile(capability):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from flint_colbert.search import gpu_kernels
+
+    constants = {"dim": 128, "padded": 128, "per_byte": 4}
+    kinds = {"query": "*fp32", "lanes": "i32", "scale": "fp32", "count": "i32", "centroids": "*fp16", "table": "*u8"}
+    kinds |= {"rows": "*i32", "offsets": "*i64", "codes": "*i32", "residuals": "*u8", "byte_values": "*fp32"}
+    for name, out in {"centroid_levels": None, "estimates": "*i32", "scores": "*fp32"}.items():
+        kernel = getattr(gpu_kernels, name)
+        signature = {key: (kinds | {"out": out}).get(key, "constexpr") for key in kernel.arg_names}
+        source = triton.compiler.ASTSource(kernel, signature, {k: v for k, v in constants.items() if k in signature})
+        compiled = triton.compile(source, GPUTarget("cuda", capability, 32))
+        assert f".target sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]
+        assert compiled.metadata.shared <= 48 * 1024

@@ -64,7 +64,9 @@ class Builder:
                 incoming.mkdir()
                 chunks, digest = write_store(incoming, documents)
                 with closing(Store(incoming, chunks)) as store:
-                    record = Record(self.encoder.name, self.encoder.fingerprint, self.encoder.settings, len(store), digest)
+                    record = Record(
+                        self.encoder.name, self.encoder.fingerprint, self.encoder.settings, len(store), digest
+                    )
                     if reuse and is_occupied(path):
                         return self._require_same(path, record)
                     self._resume_or_restart(work, record)

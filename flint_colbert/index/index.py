@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from flint_colbert.data.collection import Documents, read_documents
 from flint_colbert.data.text import check_id
@@ -60,7 +59,9 @@ class Index:
         stream = read_documents(documents)
         if not isinstance(checkpoint, Encoder):
             lengths = {"query_maxlen": query_maxlen, "doc_maxlen": doc_maxlen}
-            checkpoint = Encoder.from_pretrained(checkpoint, vectors=vectors, precision=precision, device=device, **lengths)
+            checkpoint = Encoder.from_pretrained(
+                checkpoint, vectors=vectors, precision=precision, device=device, **lengths
+            )
         elif (vectors, query_maxlen, doc_maxlen) != (None, None, None):
             raise FlintError("an Encoder brings its own vectors, query_maxlen and doc_maxlen")
         Builder(checkpoint, nbits).build(folder, stream, overwrite)
@@ -86,7 +87,7 @@ class Index:
                 f"the index was built with {record.checkpoint} at vectors={record.settings.vectors} and cannot be "
                 f"searched with {checkpoint.name} at vectors={checkpoint.settings.vectors}"
             )
-        return cls(folder, checkpoint, Scorer(vectors), store, record)
+        return cls(folder, checkpoint, Scorer(vectors, device=checkpoint.device), store, record)
 
     def search(self, text: str, k: int = 10, ids: Iterable[str] | None = None) -> list[Hit]:
         """The best min(k, documents) hits, from among `ids` if given."""
@@ -98,10 +99,9 @@ class Index:
         if isinstance(ids, str):
             raise FlintError("ids must be a list of ids, not one string")
         among = None if ids is None else self._store.rows([check_id(identifier, "ids") for identifier in ids])
-        return [self._hits(query, k, among) for query in self.encoder.encode(texts, "query")]
+        return [self._hits(*found) for found in self.scorer.search_many(self.encoder.encode(texts, "query"), k, among)]
 
-    def _hits(self, query: Tensor, k: int, among: np.ndarray | None) -> list[Hit]:
-        rows, scores = self.scorer.search(query, k, among)
+    def _hits(self, rows: np.ndarray, scores: np.ndarray) -> list[Hit]:
         documents = self._store.documents(rows)
         return [Hit(found.id, score, found.text) for found, score in zip(documents, scores.tolist(), strict=True)]
 
@@ -130,7 +130,9 @@ def open_files(folder: Path) -> tuple[Record, PackedVectors, Store]:
             record, vectors = Record.parse(metadata, folder), map_index(folder)
             store = Store(folder, metadata["num_chunks"])
             if len(store) != len(vectors):
-                raise FlintError(f"the index {folder} is damaged: it has {len(vectors)} rows and texts for {len(store)}")
+                raise FlintError(
+                    f"the index {folder} is damaged: it has {len(vectors)} rows and texts for {len(store)}"
+                )
             if _state(folder) == state:
                 return record, vectors, store
         except (FlintError, OSError):

@@ -24,7 +24,9 @@ CHUNK_DOCUMENTS = 50_000
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE documents (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, text TEXT NOT NULL, metadata TEXT);
-CREATE TABLE rows (row INTEGER PRIMARY KEY, document INTEGER NOT NULL REFERENCES documents, start INTEGER, stop INTEGER);
+CREATE TABLE rows (
+    row INTEGER PRIMARY KEY, document INTEGER NOT NULL REFERENCES documents, start INTEGER, stop INTEGER
+);
 CREATE INDEX rows_by_document ON rows (document);
 """
 _DOCUMENTS_OF_ROWS = """

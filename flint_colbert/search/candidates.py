@@ -14,6 +14,7 @@ from flint_colbert.search.simd import (
     maximum,
     pointer,
     prefetch,
+    share_out,
     splat,
     store,
     to_bytes,
@@ -32,6 +33,7 @@ _ROWS_AHEAD = 8
 
 def quantise_centroids(centroids: np.ndarray) -> tuple[np.ndarray, float]:
     """Centroids as bytes around 128, four to an int32 and padded to whole groups, and the size of one step."""
+    centroids = centroids.astype(np.float32)
     step = max(float(np.abs(centroids).max()), 1e-6) / 127
     levels = np.full((len(centroids) + -len(centroids) % GROUP, centroids.shape[1]), 128, np.uint8)
     levels[: len(centroids)] = np.rint(centroids / step) + 128
@@ -39,13 +41,13 @@ def quantise_centroids(centroids: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 @njit(cache=True, nogil=True)
-def _quantise_query(query: np.ndarray, step: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _quantise_query(query: np.ndarray, step: float) -> tuple[np.ndarray, np.ndarray]:
     """7-bit values [blocks, dim / 4, 32] four to an int32, and the line that maps each lane's sum to a level."""
     count, dim = query.shape
     blocks = -(-count // BLOCK)
     values = np.zeros((blocks, dim // 4, BLOCK * 4), np.int8)
-    slopes, intercepts = np.zeros(blocks * BLOCK, np.float32), np.zeros(blocks * BLOCK, np.float32)
-    longest = 1e-12
+    line = np.zeros((2, blocks * BLOCK), np.float32)
+    slopes, intercepts, longest = line[0], line[1], 1e-12
     for lane in range(count):
         largest, square = np.float32(1e-12), np.float32(0)
         for value in query[lane]:
@@ -58,7 +60,7 @@ def _quantise_query(query: np.ndarray, step: float) -> tuple[np.ndarray, np.ndar
         slopes[lane], intercepts[lane] = step / scale, -128 * added
     slopes *= np.float32(STEPS_PER_UNIT / longest)
     intercepts[:count] = intercepts[:count] * slopes[:count] + (ZERO_LEVEL + 0.5)
-    return values.view(np.int32), slopes, intercepts
+    return values.view(np.int32), line
 
 
 @njit(cache=True, nogil=True)
@@ -95,24 +97,36 @@ def _score_group(
         store(peaks, (block * peaks.shape[1] + group) * BLOCK + lane, peak)
 
 
-@njit(cache=True, nogil=True, parallel=True)
-def _score_groups(
+@njit(cache=True, nogil=True)
+def _score_some(
     centroids: np.ndarray,
     values: np.ndarray,
-    slopes: np.ndarray,
-    intercepts: np.ndarray,
+    line: np.ndarray,
     table: np.ndarray,
     peaks: np.ndarray,
+    groups: np.ndarray,
 ) -> None:
-    for group in prange(peaks.shape[1]):
-        _score_group(centroids, np.int64(group), values, slopes, intercepts, table, peaks)
+    for group in groups:
+        _score_group(centroids, group, values, line[0], line[1], table, peaks)
 
 
-def score_centroids(query: np.ndarray, centroids: np.ndarray, step: float) -> tuple[np.ndarray, np.ndarray]:
+@njit(cache=True, nogil=True, parallel=True)
+def _score_parts(
+    centroids: np.ndarray, values: np.ndarray, line: np.ndarray, table: np.ndarray, peaks: np.ndarray,
+    groups: np.ndarray, parts: int,
+) -> None:  # fmt: skip
+    for part in prange(parts):
+        start, end = len(groups) * part // parts, len(groups) * (part + 1) // parts
+        _score_some(centroids, values, line, table, peaks, groups[start:end])
+
+
+def score_centroids(
+    query: np.ndarray, centroids: np.ndarray, step: float, threads: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The table of levels, and each group's highest: [blocks, groups, 32]. See `reference.centroid_levels`."""
-    values, slopes, intercepts = _quantise_query(query, step)
+    values, line = _quantise_query(query, step)
     table, peaks = _tables(len(values), len(centroids))
-    _score_groups(centroids, values, slopes, intercepts, table, peaks)
+    share_out(_score_some, _score_parts, threads, centroids, values, line, table, peaks, np.arange(peaks.shape[1]))
     return table, peaks
 
 
@@ -201,10 +215,18 @@ def _estimate_some(
 
 
 @njit(cache=True, nogil=True, parallel=True)
-def estimate(table: np.ndarray, rows: np.ndarray, codes_at: np.ndarray, lengths: np.ndarray, parts: int) -> np.ndarray:
-    """See `reference.estimates`. `codes_at` holds the address of each row's codes."""
-    out = np.empty(len(rows), np.int32)
+def _estimate_parts(
+    table: np.ndarray, rows: np.ndarray, codes_at: np.ndarray, lengths: np.ndarray, out: np.ndarray, parts: int
+) -> None:
     for part in prange(parts):
         start, end = len(rows) * part // parts, len(rows) * (part + 1) // parts
         _estimate_some(table, rows[start:end], codes_at, lengths, out[start:end])
+
+
+def estimate(
+    table: np.ndarray, rows: np.ndarray, codes_at: np.ndarray, lengths: np.ndarray, threads: int
+) -> np.ndarray:
+    """See `reference.estimates`. `codes_at` holds the address of each row's codes."""
+    out = np.empty(len(rows), np.int32)
+    share_out(_estimate_some, _estimate_parts, threads, table, rows, codes_at, lengths, out)
     return out

@@ -14,6 +14,7 @@ from flint_colbert.search.simd import (
     multiply,
     pointer,
     prefetch,
+    share_out,
     splat,
     store,
     to_floats,
@@ -71,7 +72,9 @@ def _decompress(stored: Stored, row: int, first: int, count: int, tile: np.ndarr
 
 
 @njit(cache=True, nogil=True)
-def _raise_best(query: np.ndarray, dim: int, tile: np.ndarray, inverses: np.ndarray, count: int, best: np.ndarray) -> None:
+def _raise_best(
+    query: np.ndarray, dim: int, tile: np.ndarray, inverses: np.ndarray, count: int, best: np.ndarray
+) -> None:
     """best[lane] = max(best[lane], the lane's cosine with each vector of the tile), four vectors at a time."""
     values = pointer(np.int64(tile.ctypes.data), np.float32)
     for lane in range(0, len(best), LANES):
@@ -119,26 +122,16 @@ def _rescore_some(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.n
 
 
 @njit(cache=True, nogil=True, parallel=True)
-def _rescore(
-    query: np.ndarray,
-    rows: np.ndarray,
-    parts: int,
-    codes_at: np.ndarray,
-    residuals_at: np.ndarray,
-    lengths: np.ndarray,
-    centroids: np.ndarray,
-    byte_values: np.ndarray,
-    per_byte: int,
-) -> np.ndarray:
-    out = np.empty(len(rows), np.float32)
+def _rescore_parts(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.ndarray, parts: int) -> None:
+    codes_at, residuals_at, lengths, centroids, byte_values, per_byte = stored  # prange cannot capture the tuple
     for part in prange(parts):
         start, end = len(rows) * part // parts, len(rows) * (part + 1) // parts
-        stored = Stored(codes_at, residuals_at, lengths, centroids, byte_values, per_byte)
-        _rescore_some(query, rows[start:end], stored, out[start:end])
+        same = Stored(codes_at, residuals_at, lengths, centroids, byte_values, per_byte)
+        _rescore_some(query, rows[start:end], same, out[start:end])
+
+
+def rescore(query: np.ndarray, rows: np.ndarray, stored: Stored, threads: int) -> np.ndarray:
+    """query: float32 [vectors, dim]; returns the score of each of `rows`."""
+    out = np.empty(len(rows), np.float32)
+    share_out(_rescore_some, _rescore_parts, threads, query, rows, stored, out)
     return out
-
-
-def rescore(query: np.ndarray, rows: np.ndarray, stored: Stored, parts: int) -> np.ndarray:
-    """query: float32 [vectors, dim]; returns the score of each of `rows`, worked out in `parts` threads."""
-    scores: np.ndarray = _rescore(query, rows, parts, *stored)
-    return scores

@@ -1,25 +1,28 @@
 """Search a PLAID index: estimate candidates from their centroids, then score a shortlist exactly."""
 
+import importlib.util
 import math
-import threading
-from typing import NamedTuple
+import os
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from flint_colbert.errors import FlintError, require_count
-from flint_colbert.plaid.packed import PackedVectors, starts
-from flint_colbert.search.candidates import BLOCK, best_positions, estimate, probe, quantise_centroids, score_centroids
-from flint_colbert.search.rescore import Stored, rescore
+from flint_colbert.plaid.packed import PackedVectors
+from flint_colbert.progress import note
+from flint_colbert.search.cpu import CpuIndex, CpuSteps
 
-# Up to this many vectors, estimating every row costs little more than choosing among them.
-_SCAN_VECTORS = 400_000
+if TYPE_CHECKING:
+    from flint_colbert.search.gpu import GpuIndex, GpuSteps
+
+Found = tuple[np.ndarray, np.ndarray]  # rows, best first, and their scores
+
 _CANDIDATES_PER_RESCORED = 4
-
-# A search takes every core anyway, and Numba's fallback thread pool aborts when two threads enter it.
-_one_at_a_time = threading.Lock()
 
 
 class Effort(NamedTuple):
@@ -32,59 +35,47 @@ class Effort(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, vectors: PackedVectors, rows: np.ndarray | None = None) -> None:
+    """Threads can share one."""
+
+    def __init__(
+        self, vectors: PackedVectors, rows: np.ndarray | None = None, device: torch.device | None = None
+    ) -> None:
         """`rows` are those that a search may return, in order; by default all that have a vector."""
-        self.vectors = vectors  # keeps alive the memory that the addresses below point into
-        codec, chunks = vectors.codec, list(zip(vectors.chunks, vectors.offsets, strict=True))
-        per_byte = 8 // codec.nbits
-        self.stored = Stored(
-            np.concatenate([chunk.codes.data_ptr() + 4 * at[:-1] for chunk, at in chunks]),
-            np.concatenate([chunk.residuals.data_ptr() + codec.dim // per_byte * at[:-1] for chunk, at in chunks]),
-            np.concatenate([chunk.lengths for chunk in vectors.chunks]).astype(np.int32),
-            codec.centroids.contiguous().numpy().view(np.uint16),
-            np.pad(codec.byte_values.numpy(), ((0, 0), (0, 8 - per_byte))),
-            per_byte,
-        )
-        self._centroids, self._step = quantise_centroids(codec.centroids.float().numpy())
-        self._ivf, self._ivf_starts = vectors.ivf.numpy(), starts(vectors.ivf_lengths.numpy())
-        self.rows = np.flatnonzero(self.stored.lengths).astype(np.int32) if rows is None else rows
-        self._mean_length = max(1.0, float(self.stored.lengths.mean()))
-        # Starting Numba's pool resets the OpenMP thread count, which torch shares.
-        threads = torch.get_num_threads()
-        numba.get_num_threads()
-        torch.set_num_threads(threads)
+        self.vectors, self.backend = vectors, _backend(vectors, device or torch.device("cpu"))
+        self.rows = np.flatnonzero(vectors.lengths).astype(np.int32) if rows is None else rows
+        self._mean_length = max(1.0, float(vectors.lengths.mean()))
 
-    def search(
-        self, query: Tensor, k: int, among: np.ndarray | None = None, effort: Effort | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """query: [vectors, dim]. Returns min(k, rows) rows, best first, and their scores.
+    def search(self, query: Tensor, k: int, among: np.ndarray | None = None, effort: Effort | None = None) -> Found:
+        """query: [vectors, dim]. Finds min(k, rows) rows, from `among` if given."""
+        return self.search_many([query], k, among, effort)[0]
 
-        `among` limits the search to those rows.
-        """
+    def search_many(
+        self, queries: Sequence[Tensor], k: int, among: np.ndarray | None = None, effort: Effort | None = None
+    ) -> list[Found]:
+        """What `search` finds for each. Many queries get a core each, which wastes less than sharing out each one."""
         require_count("k", k)
-        lanes = self._lanes(query)
         rows = self.rows if among is None else self.checked(among)
         cells, shortlist = effort or Effort.for_k(k)
-        shortlist = max(shortlist, k)
-        with _one_at_a_time:
-            threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-            if numba.get_num_threads() != threads:
-                numba.set_num_threads(threads)
-            if len(rows) > shortlist:
-                table, peaks = score_centroids(lanes, self._centroids, self._step)
-                rows = self._candidates(table, peaks, len(lanes), rows, Effort(cells, shortlist))
-                estimates = estimate(table, rows, self.stored.codes_at, self.stored.lengths, threads)
-                rows = rows[best_positions(estimates, shortlist, 255 * BLOCK * len(table))]
-            scores = rescore(lanes, rows, self.stored, threads)
+        effort, workers = Effort(cells, max(shortlist, k)), self.backend.workers()
+        if workers == 1 or len(queries) < 4 * workers:
+            return [self._search(query, k, rows, effort, True) for query in queries]
+        with ThreadPoolExecutor(workers) as pool:
+            return list(pool.map(lambda query: self._search(query, k, rows, effort, False), queries))
+
+    def _search(self, query: Tensor, k: int, rows: np.ndarray, effort: Effort, spread: bool) -> Found:
+        with self.backend.steps(self._lanes(query), spread) as steps:
+            if len(rows) > effort.shortlist:
+                rows = steps.shortlist(self._candidates(steps, rows, effort), effort.shortlist)
+            scores = steps.scores(rows) if len(rows) else np.empty(0, np.float32)
         order = np.argsort(-scores, kind="stable")[:k]
         return rows[order], scores[order]
 
-    def _candidates(self, table: np.ndarray, peaks: np.ndarray, lanes: int, rows: np.ndarray, effort: Effort) -> np.ndarray:
+    def _candidates(self, steps: "CpuSteps | GpuSteps", rows: np.ndarray, effort: Effort) -> np.ndarray:
         """Probe ever more lists until they hold enough of `rows`; a few rows are all candidates."""
         cells, wanted = effort.cells, effort.shortlist * _CANDIDATES_PER_RESCORED
-        worthwhile = len(rows) > max(_SCAN_VECTORS / self._mean_length, 2 * wanted)
-        while worthwhile and cells < table.shape[1]:
-            found: np.ndarray = probe(table, peaks, lanes, cells, self._ivf, self._ivf_starts, len(self.vectors))
+        worthwhile = len(rows) > max(self.backend.scan_vectors / self._mean_length, 2 * wanted)
+        while worthwhile and cells < len(self.vectors.codec.centroids):
+            found = steps.probe(cells)
             found = found if len(rows) == len(self.vectors) else _common(found, rows)
             if len(found) >= wanted:
                 return found
@@ -113,3 +104,20 @@ def _common(some: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     if not len(ordered):
         return ordered
     return some[ordered[np.searchsorted(ordered, some).clip(max=len(ordered) - 1)] == some]
+
+
+def _backend(vectors: PackedVectors, device: torch.device) -> "CpuIndex | GpuIndex":
+    if device.type != "cuda":
+        return CpuIndex(vectors)
+    if not importlib.util.find_spec("triton"):
+        obstacle = "Triton is not installed; the gpu extra brings it"
+    elif not ("CC" in os.environ or shutil.which("gcc") or shutil.which("clang")):
+        obstacle = "Triton needs a C compiler"
+    elif vectors.size > torch.cuda.mem_get_info(device)[0] / 2:
+        obstacle = "the index would take over half of the GPU's free memory"
+    else:
+        from flint_colbert.search.gpu import GpuIndex
+
+        return GpuIndex(vectors, device)
+    note(f"Searching on the CPU: {obstacle}")
+    return CpuIndex(vectors)

@@ -26,6 +26,14 @@ _FEATURES = cpu_features()
 LANES = 32 if "avx512f" in _FEATURES else 16 if _FEATURES & {"avx", "neon"} else 8
 
 
+def share_out(alone: Callable[..., None], in_parts: Callable[..., None], threads: int, *arguments: Any) -> None:
+    """Run a kernel. One thread stays out of Numba's pool, so that any number of callers can run at once."""
+    if threads == 1:
+        alone(*arguments)
+    else:
+        in_parts(*arguments, threads)
+
+
 class Vector(types.Type):
     def __init__(self, element: Any, count: int) -> None:
         self.element, self.count = element, count
@@ -228,7 +236,9 @@ def _dot4_vnni(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
 
 def _dot4_avx2(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     shorts = ir.VectorType(ir.IntType(16), 16)
-    pairs = _call(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, _as_bytes(builder, unsigned), _as_bytes(builder, signed))
+    pairs = _call(
+        builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, _as_bytes(builder, unsigned), _as_bytes(builder, signed)
+    )
     return builder.add(sums, _call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, ir.Constant(shorts, [1] * 16)))
 
 

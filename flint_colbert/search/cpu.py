@@ -1,0 +1,84 @@
+"""The steps of a search on the CPU's kernels."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numba
+import numpy as np
+import torch
+
+from flint_colbert.plaid.packed import PackedVectors, starts
+from flint_colbert.search.candidates import BLOCK, best_positions, estimate, probe, quantise_centroids, score_centroids
+from flint_colbert.search.rescore import Stored, rescore
+
+# One search at a time spreads over the cores: Numba's fallback pool aborts when two threads enter it.
+_pool = threading.Lock()
+
+
+class CpuIndex:
+    # Up to this many vectors, estimating every row costs little more than choosing among them.
+    scan_vectors = 400_000
+
+    def __init__(self, vectors: PackedVectors) -> None:
+        self.vectors = vectors  # keeps alive the memory that the addresses below point into
+        codec, chunks = vectors.codec, list(zip(vectors.chunks, vectors.offsets, strict=True))
+        per_byte = 8 // codec.nbits
+        self.stored = Stored(
+            np.concatenate([chunk.codes.data_ptr() + 4 * at[:-1] for chunk, at in chunks]),
+            np.concatenate([chunk.residuals.data_ptr() + codec.dim // per_byte * at[:-1] for chunk, at in chunks]),
+            vectors.lengths,
+            codec.centroids.contiguous().numpy().view(np.uint16),
+            np.pad(codec.byte_values.numpy(), ((0, 0), (0, 8 - per_byte))),
+            per_byte,
+        )
+        self.centroids = quantise_centroids(codec.centroids.numpy())
+        self.lists = vectors.ivf.numpy(), starts(vectors.ivf_lengths.numpy())
+        # Starting Numba's pool resets the OpenMP thread count, which torch shares.
+        threads = torch.get_num_threads()
+        numba.get_num_threads()
+        torch.set_num_threads(threads)
+
+    def workers(self) -> int:
+        """How many searches are best run at once."""
+        return min(torch.get_num_threads(), int(numba.config.NUMBA_NUM_THREADS))
+
+    @contextmanager
+    def steps(self, query: np.ndarray, spread: bool = True) -> Iterator["CpuSteps"]:
+        """With `spread`, the search takes every core unless another one has them."""
+        threads = self.workers() if spread else 1
+        if threads == 1 or not _pool.acquire(blocking=False):
+            yield CpuSteps(self, query, 1)
+            return
+        try:
+            if numba.get_num_threads() != threads:
+                numba.set_num_threads(threads)
+            yield CpuSteps(self, query, threads)
+        finally:
+            _pool.release()
+
+
+class CpuSteps:
+    def __init__(self, index: CpuIndex, query: np.ndarray, threads: int) -> None:
+        self._index, self._query, self._threads = index, query, threads
+
+    @cached_property
+    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
+        return score_centroids(self._query, *self._index.centroids, self._threads)
+
+    @property
+    def levels(self) -> np.ndarray:
+        return self._tables[0]
+
+    def probe(self, cells: int) -> np.ndarray:
+        rows: np.ndarray = probe(*self._tables, len(self._query), cells, *self._index.lists, len(self._index.vectors))
+        return rows
+
+    def shortlist(self, rows: np.ndarray, count: int) -> np.ndarray:
+        table, stored = self.levels, self._index.stored
+        estimates = estimate(table, rows, stored.codes_at, stored.lengths, self._threads)
+        return rows[best_positions(estimates, count, 255 * BLOCK * len(table))]
+
+    def scores(self, rows: np.ndarray) -> np.ndarray:
+        return rescore(self._query, rows, self._index.stored, self._threads)
