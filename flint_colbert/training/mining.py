@@ -38,7 +38,9 @@ def with_negatives(
             mine(source, folder, recipe.ways - 1, miner, teacher, examples)
     origin = folder / _ORIGIN
     if not origin.exists() or origin.read_text() != _origin(examples, recipe.ways - 1, miner, teacher):
-        raise FlintError(f"{folder} was mined from different data or settings; remove it, or choose another output path")
+        raise FlintError(
+            f"{folder} was mined from different data or settings; remove it, or choose another output path"
+        )
     return open_examples(folder)
 
 
@@ -67,7 +69,9 @@ def mine(
         (folder / _ORIGIN).write_text(_origin(pairs, negatives, miner, teacher))
 
 
-def _rows(pairs: Examples, answers: dict[str, set[str]], index: Index, teacher: Teacher, negatives: int) -> Iterator[list]:
+def _rows(
+    pairs: Examples, answers: dict[str, set[str]], index: Index, teacher: Teacher, negatives: int
+) -> Iterator[list]:
     remaining = iter(pairs)
     with progress("Mining negatives", pairs.count) as advance:
         while some := list(islice(remaining, _PAIRS_AT_ONCE)):
@@ -98,4 +102,6 @@ def _id(text: str) -> str:
 
 
 def _origin(pairs: Examples, negatives: int, miner: StrPath, teacher: StrPath | None) -> str:
-    return ujson.dumps({"data": pairs.digest, "negatives": negatives, "miner": str(miner), "teacher": str(teacher or miner)})
+    return ujson.dumps(
+        {"data": pairs.digest, "negatives": negatives, "miner": str(miner), "teacher": str(teacher or miner)}
+    )

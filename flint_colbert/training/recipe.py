@@ -55,6 +55,7 @@ class Recipe:
             if type(value) in (int, float) and not 0 <= value < math.inf:
                 raise FlintError(f"{field.name} must be finite and not negative, not {value!r}")
         require_choice("pooler", self.pooler, POOLERS)
+        require_choice("precision", self.precision, ("auto", "float32", "bfloat16", "float16"))
         require_choice("loss", self.loss, ("ce", "kl", "ce+kl"))
         for name in ("ways", "batch", "accumulate", "dim", "feed_forward", "validate_every", "save_every"):
             require_count(name, getattr(self, name))

@@ -38,7 +38,8 @@ def starting_network(recipe: Recipe, device: torch.device) -> Network:
         settings = replace(settings, pooler=recipe.pooler, vectors=vectors, **changes)
     torch.manual_seed(recipe.seed)
     precision = choose_precision(recipe.precision, architecture, device)
-    network = Network(architecture, settings, architecture.build(choose_attention(precision, architecture, device)))
+    attention = choose_attention(precision, max(recipe.doc_maxlen, recipe.query_maxlen), device)
+    network = Network(architecture, settings, architecture.build(attention))
     if recipe.sharp_start and isinstance(network.pooler, LatentPooler):
         network.pooler.sharpen()
     fresh = {name: weight for name, weight in network.state_dict().items() if not name.startswith("backbone.")}

@@ -37,7 +37,7 @@ def train(data: StrPath | Examples, out: StrPath, recipe: Recipe) -> dict[str, A
     if recipe.ways > 1 and not recipe.in_batch and len(examples.get(0).passages) == 1:
         raise FlintError(f"{examples.get(0).where} has no negative; mine some, or set in_batch=true")
     processes = PartialState(cpu=not torch.cuda.is_available())
-    record = {"format": _FORMAT, "recipe": asdict(recipe), "data": examples.digest, "step": 0, "validation": []}
+    record: dict[str, Any] = {"format": _FORMAT, "recipe": asdict(recipe), "data": examples.digest, "validation": []}
     if processes.is_main_process:
         Workspace(partial).recover()
     processes.wait_for_everyone()

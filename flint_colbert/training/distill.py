@@ -1,0 +1,143 @@
+"""Learn a pooler over a frozen ColBERT checkpoint, from a collection alone."""
+
+import heapq
+import math
+import random
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from flint_colbert.data.collection import Documents, read_documents, stream_queries
+from flint_colbert.errors import FlintError, require_choice, require_count
+from flint_colbert.folders import StrPath, require_free
+from flint_colbert.model.encoder import Encoder
+from flint_colbert.model.maxsim import mean_cosine, score_all, stack
+from flint_colbert.model.settings import BUDGETS, Side
+from flint_colbert.progress import note, progress
+from flint_colbert.training.collapse import require_spread
+from flint_colbert.training.lessons import Lessons, Text
+from flint_colbert.training.losses import divergence
+from flint_colbert.training.made_up import make_up_queries
+from flint_colbert.training.reading import Reader
+from flint_colbert.training.sparse_maxsim import sparse_maxsim
+from flint_colbert.training.students import LatentStudent, MixerStudent, Student
+
+_STUDENTS = {"latent": LatentStudent, "constbert": MixerStudent}
+_MOST_DOCUMENTS, _MOST_QUERIES, _QUERIES_A_DOCUMENT, _HELD_OUT = 8000, 12_000, 6, 100
+_TEACHER_TEMPERATURE = 1.6
+_STEPS_A_QUERY = 0.2
+_TOKENS_AT_ONCE = 4096
+
+
+def distill(
+    source: StrPath | Encoder,
+    out: StrPath,
+    collection: Documents,
+    queries: StrPath | None = None,
+    *,
+    pooler: str = "latent",
+    vectors: int = 32,
+    minutes: float = 5.0,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Save the result at `out`, and return how well it agrees with `source` on queries that it never saw."""
+    require_choice("pooler", pooler, _STUDENTS)
+    require_choice("vectors", vectors, BUDGETS)
+    require_count("seed", seed, least=0)
+    if not 0 < minutes < math.inf:
+        raise FlintError(f"minutes must be above zero, not {minutes}")
+    require_free(out)
+    texts, asked, held_out = _choose_texts(collection, queries, seed)
+    teacher = (
+        source if isinstance(source, Encoder) else Encoder.from_pretrained(source, vectors="all", precision="auto")
+    )
+    network, vocabulary = teacher.network, teacher.network.architecture.config.vocab_size
+    if network.settings.pooler != "tokens":
+        raise FlintError('the teacher must be a ColBERT checkpoint, loaded with vectors="all"')
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        reader = Reader(teacher, unpooled_queries=pooler == "constbert")
+        student = _STUDENTS[pooler](network, vectors, reader.sample({"query": asked, "document": texts}, vocabulary))
+        documents, wanted = reader.documents(texts, student, teacher.encode(held_out, "query"))
+        learned, unseen = (reader.queries(some, student) for some in (asked, held_out))
+        started = time.monotonic()
+        steps = _teach(student, Lessons(learned, documents, vocabulary), started + 60 * minutes)
+        report = {"documents": len(texts), "queries": len(asked), "steps": steps, "seconds": time.monotonic() - started}
+        report |= _agreement(student, unseen, documents, wanted)
+        note(
+            f"On {len(held_out)} held-out queries, {report['top10_overlap']:.0%} of the teacher's top 10 is kept, "
+            f"and its best hit is in the top 10 for {report['best_in_top10']:.0%}"
+        )
+        require_spread(report["mean_cosine"], "nothing is saved")
+        Encoder(student.export(network), device="cpu").save_pretrained(out)
+    return report
+
+
+def _choose_texts(collection: Documents, queries: StrPath | None, seed: int) -> tuple[list[str], list[str], list[str]]:
+    """Documents, queries to learn from, and queries to hold out. A user's own queries are held out first."""
+    chance = random.Random(seed)
+
+    def some(texts: Iterable[str], most: int) -> list[str]:
+        return [text for _, text in sorted(heapq.nsmallest(most, enumerate(texts), key=lambda _: chance.random()))]
+
+    texts = some((document.text for document in read_documents(collection)), _MOST_DOCUMENTS)
+    given = some((query.text for query in stream_queries(queries)), _MOST_QUERIES) if queries else []
+    made = make_up_queries(texts, min(_MOST_QUERIES, _QUERIES_A_DOCUMENT * len(texts)), seed)
+    asked = list(dict.fromkeys(chance.sample(given, len(given)) + chance.sample(made, len(made))))
+    if len(texts) < 2 or len(asked) < 4:
+        raise FlintError("the collection is too small to learn from; flint convert needs no data")
+    held = min(_HELD_OUT, max(1, (len(given) or len(asked)) // 5))
+    return texts, asked[held:], asked[:held]
+
+
+def _teach(student: Student, lessons: Lessons, deadline: float) -> int:
+    """Returns the steps taken. The rate falls to zero at the last step or at the deadline, whichever comes first."""
+    sharpness = nn.Parameter(torch.tensor(-0.5))
+    rates = [*student.rates(), ([sharpness], 1e-2)]
+    optimizer = torch.optim.Adam([{"params": weights} for weights, _ in rates], betas=(0.9, 0.98))
+    started, most = time.monotonic(), math.ceil(_STEPS_A_QUERY * len(lessons.queries))
+    step, done = 0, 0.0
+    with progress("Distilling", 1) as advance:
+        while done < 1:
+            step += 1
+            for group, (_, rate) in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * min(step / 20, 1 - done)
+            queries, documents, wanted = lessons.draw()
+            pooled = (
+                stack(_pool(student, queries, "query"), "query"),
+                torch.stack(_pool(student, documents, "document")),
+            )
+            scores = sparse_maxsim(*pooled) * sharpness.exp()
+            optimizer.zero_grad()
+            divergence(scores, wanted / _TEACHER_TEMPERATURE, torch.ones_like(wanted, dtype=torch.bool)).backward()
+            optimizer.step()
+            now = max(step / most, (time.monotonic() - started) / max(deadline - started, 1e-9))
+            advance(now - done)
+            done = now
+    return step
+
+
+def _pool(student: Student, texts: list[Text], side: Side) -> list[Tensor]:
+    """The student's vectors for each text, worked out in batches of similar length."""
+    order = sorted(range(len(texts)), key=lambda n: -len(texts[n].features))
+    pooled: dict[int, Tensor] = {}
+    while order:
+        longest = len(texts[order[0]].features)
+        batch = [n for n in order[: max(1, _TOKENS_AT_ONCE // longest)] if 1.3 * len(texts[n].features) + 12 >= longest]
+        order, features = order[len(batch) :], [texts[n].features for n in batch]
+        present = torch.arange(longest) < torch.tensor([len(some) for some in features])[:, None]
+        pooled.update(zip(batch, student(pad_sequence(features, batch_first=True).float(), present, side), strict=True))
+    return [pooled[n] for n in range(len(texts))]
+
+
+@torch.no_grad()
+def _agreement(student: Student, queries: list[Text], documents: list[Text], wanted: Tensor) -> dict[str, float]:
+    vectors, depth = _pool(student, documents, "document"), min(10, len(documents))
+    ours, theirs = score_all(_pool(student, queries, "query"), vectors).topk(depth).indices, wanted.topk(depth).indices
+    kept = (theirs[:, :, None] == ours[:, None]).any(dim=2).float()
+    figures = {"top10_overlap": kept.mean(), "best_in_top10": kept[:, 0].mean(), "mean_cosine": mean_cosine(vectors)}
+    return {name: float(value) for name, value in figures.items()}

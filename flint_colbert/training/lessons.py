@@ -1,0 +1,90 @@
+"""What a student learns from: batches of queries and documents on a few topics, with a teacher's scores.
+
+The teacher blends the checkpoint's MaxSim with BM25 over word pieces. Both count each idea in a query once,
+which ranks long queries better than token-level MaxSim does.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from flint_colbert.model.maxsim import maxsim, stack
+
+_BM25_SHARE = 0.3
+_K1, _B = 1.2, 0.75
+_TOPICS, _DOCUMENTS_A_TOPIC, _QUERIES = 8, 12, 128
+_BACKGROUND = 48  # documents that show each query's usual scores
+_QUERIES_AT_ONCE = 512
+
+
+class Text(NamedTuple):
+    features: Tensor  # [tokens, rank]: what a student sees
+    vectors: Tensor  # [vectors, dim]: what the teacher sees
+    pieces: Tensor  # [tokens]
+
+
+def count_pieces(texts: Sequence[Tensor], vocabulary: int) -> sparse.csr_array:
+    rows, pieces = np.arange(len(texts)).repeat([len(text) for text in texts]), torch.cat(list(texts)).numpy()
+    return sparse.csr_array((np.ones(len(rows), np.float32), (rows, pieces)), shape=(len(texts), vocabulary))
+
+
+def rarities(counts: sparse.csr_array) -> Tensor:
+    """Each word piece's IDF."""
+    holders = torch.from_numpy((counts > 0).sum(axis=0))
+    return torch.log1p((counts.shape[0] - holders + 0.5) / (holders + 0.5)).float()
+
+
+class Lessons:
+    def __init__(self, queries: list[Text], documents: list[Text], vocabulary: int) -> None:
+        self.queries, self.documents = queries, documents
+        self._asked = (count_pieces([query.pieces for query in queries], vocabulary) > 0).astype(np.float32)
+        self._weights = _bm25(count_pieces([document.pieces for document in documents], vocabulary))
+        topics = torch.stack([document.vectors.float().mean(dim=0) for document in documents])
+        topics = normalize(topics - topics.mean(dim=0))
+        background, closest, usual = torch.randperm(len(documents))[:_BACKGROUND], [], []
+        for some in torch.arange(len(queries)).split(_QUERIES_AT_ONCE):
+            lexical = self._lexical(some, torch.arange(len(documents)))
+            topical = torch.stack([queries[n].vectors.float().mean(dim=0) for n in some.tolist()]) @ topics.T
+            blend = lexical / _spread(lexical) + topical / _spread(topical)
+            closest.append(blend.topk(min(_DOCUMENTS_A_TOPIC, len(documents))).indices)
+            usual.append(torch.stack([_spread(self._semantic(some, background)), _spread(lexical)]))
+        self._closest, self._spreads = torch.cat(closest), torch.cat(usual, dim=1)
+
+    def draw(self) -> tuple[list[Text], list[Text], Tensor]:
+        """Queries, documents, and the scores [queries, documents], in deviations of each query's usual ones."""
+        documents = self._closest[torch.randint(len(self.queries), (_TOPICS,))].unique()
+        answered = torch.isin(self._closest[:, :4], documents).float()
+        chances = (answered[:, 0] + 0.1 * answered.sum(dim=1)).square() + 1e-9
+        queries = torch.multinomial(chances, min(_QUERIES, len(chances)))
+        semantic, lexical = self._spreads[:, queries]
+        scores = (1 - _BM25_SHARE) * self._semantic(queries, documents) / semantic
+        scores += _BM25_SHARE * self._lexical(queries, documents) / lexical
+        return [self.queries[n] for n in queries.tolist()], [self.documents[n] for n in documents.tolist()], scores
+
+    def _lexical(self, queries: Tensor, documents: Tensor) -> Tensor:
+        return torch.from_numpy((self._asked[queries.numpy()] @ self._weights[documents.numpy()].T).toarray())
+
+    def _semantic(self, queries: Tensor, documents: Tensor) -> Tensor:
+        # Each query vector is scored as a query of its own, so that no work goes on filling.
+        vectors = [self.queries[n].vectors for n in queries.tolist()]
+        owners = torch.repeat_interleave(torch.tensor([len(some) for some in vectors]))
+        stored = stack([self.documents[n].vectors for n in documents.tolist()], "document")
+        best = maxsim(torch.cat(vectors).float()[:, None], stored.float())
+        return torch.zeros(len(queries), len(documents)).index_add_(0, owners, best)
+
+
+def _spread(scores: Tensor) -> Tensor:
+    return scores.std(dim=1, keepdim=True, correction=0).clamp(min=1e-3)
+
+
+def _bm25(counts: sparse.csr_array) -> sparse.csr_array:
+    lengths, weights = counts.sum(axis=1), counts.copy()
+    saturation = _K1 * (1 - _B + _B * lengths / lengths.mean()).repeat(np.diff(counts.indptr))
+    weights.data = (counts.data * (_K1 + 1) / (counts.data + saturation)).astype(np.float32)
+    weights.data *= rarities(counts).numpy()[counts.indices]
+    return weights

@@ -1,0 +1,76 @@
+"""Pass texts through a teacher's backbone once, and keep what distillation needs of each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flint_colbert.model.anchor import pool_anchors
+from flint_colbert.model.encoder import Encoder
+from flint_colbert.model.maxsim import maxsim
+from flint_colbert.model.runtime import batch_tokens
+from flint_colbert.model.settings import SIDES, Side
+from flint_colbert.model.tokens import Tokens
+from flint_colbert.progress import progress
+from flint_colbert.training.lessons import Text, count_pieces, rarities
+from flint_colbert.training.students import Sample, Student
+
+_SAMPLED: dict[Side, int] = {"query": 1500, "document": 200}  # texts that a student's start is worked out from
+_TEACHER_VECTORS: dict[Side, int] = {"query": 32, "document": 64}
+
+
+class Reader:
+    def __init__(self, teacher: Encoder, unpooled_queries: bool) -> None:
+        self._teacher, self._unpooled = teacher, unpooled_queries
+        # A latent pooler never sees [MASK], and a short query costs far less without it.
+        expansion = teacher.settings.query_expansion if unpooled_queries or teacher.settings.attend_to_expansion else 0
+        self._network = teacher.network.with_new_pooler(query_expansion=expansion)
+
+    def sample(self, texts: dict[Side, list[str]], vocabulary: int) -> Sample:
+        pieces = self._network.map_batches(_pieces, texts["document"], "document", batch_tokens(self._teacher.device))
+        idf, sample = rarities(count_pieces(pieces, vocabulary)), {}
+        for side in SIDES:
+            some = texts[side][:: max(1, len(texts[side]) // _SAMPLED[side])]
+            read = self._read(some, side, "Sampling", lambda states, _, pieces: (states, idf[pieces]))
+            sample[side] = torch.cat([states for states, _ in read]), torch.cat([rare for _, rare in read])
+        return sample
+
+    def queries(self, texts: list[str], student: Student) -> list[Text]:
+        return self._read(texts, "query", "Encoding queries", lambda *read: _text(student, "query", *read))
+
+    def documents(self, texts: list[str], student: Student, held_out: list[Tensor]) -> tuple[list[Text], Tensor]:
+        """Also the token-level scores of the `held_out` queries, [queries, documents]."""
+        lanes, lengths = torch.cat(held_out)[:, None], torch.tensor([len(query) for query in held_out])
+
+        def keep(states: Tensor, vectors: Tensor, pieces: Tensor) -> tuple[Text, Tensor]:
+            scores = torch.segment_reduce(maxsim(lanes, vectors[None])[:, 0], "sum", lengths=lengths)
+            return _text(student, "document", states, vectors, pieces), scores
+
+        read = self._read(texts, "document", "Encoding documents", keep)
+        return [text for text, _ in read], torch.stack([scores for _, scores in read], dim=1)
+
+    @torch.no_grad()
+    def _read(self, texts: list[str], side: Side, label: str, keep: Callable[..., Any]) -> list[Any]:
+        """`keep` takes one text's token states, the teacher's vectors and its word pieces."""
+
+        def work(tokens: Tokens) -> list[Any]:
+            states = self._teacher.states(tokens).float()
+            seen = tokens.kept if side == "query" and self._unpooled else tokens.attended
+            vectors = self._teacher.network.pool(states, tokens, side)
+            advance(len(states))
+            rows = zip(states, seen, vectors, tokens.ids, strict=True)
+            return [keep(one[mask].cpu(), theirs.cpu(), ids[mask].cpu()) for one, mask, theirs, ids in rows]
+
+        with progress(label, len(texts)) as advance:
+            return self._network.map_batches(work, texts, side, batch_tokens(self._teacher.device))
+
+
+def _pieces(tokens: Tokens) -> list[Tensor]:
+    return [ids[mask].cpu() for ids, mask in zip(tokens.ids, tokens.attended, strict=True)]
+
+
+def _text(student: Student, side: Side, states: Tensor, vectors: Tensor, pieces: Tensor) -> Text:
+    if len(vectors) > _TEACHER_VECTORS[side]:
+        vectors = pool_anchors([vectors], _TEACHER_VECTORS[side])[0]
+    return Text(student.features(states).half(), vectors.half(), pieces)

@@ -1,0 +1,64 @@
+import json
+
+import pytest
+import tiny
+import torch
+from test_kernels import unit
+
+import flint_colbert as flint
+from flint_colbert import FlintError
+from flint_colbert.model.maxsim import maxsim
+from flint_colbert.training import distill as distillation
+from flint_colbert.training.reading import Reader
+from flint_colbert.training.sparse_maxsim import sparse_maxsim
+from flint_colbert.training.students import LatentStudent, MixerStudent
+
+
+def test_sparse_maxsim_has_the_scores_and_gradients_of_maxsim():
+    torch.manual_seed(0)
+    inputs, weights = (unit(5, 7, 16).requires_grad_(), unit(19, 4, 16).requires_grad_()), torch.randn(5, 19)
+    sparse, dense = (score(*inputs) for score in (sparse_maxsim, maxsim))
+    torch.testing.assert_close(sparse, dense)
+    torch.testing.assert_close(*(torch.autograd.grad(scores, inputs, weights) for scores in (sparse, dense)))
+
+
+@pytest.mark.parametrize("backbone", ["colbert", "modern"])
+@pytest.mark.parametrize(("kind", "vectors"), [(LatentStudent, 16), (LatentStudent, 64), (MixerStudent, 32)])
+def test_the_saved_pooler_computes_what_its_student_did(request, backbone, kind, vectors, tmp_path):
+    teacher, texts = flint.Encoder.from_pretrained(request.getfixturevalue(backbone), vectors="all"), tiny.texts(12)
+    reader = Reader(teacher, unpooled_queries=kind is MixerStudent)
+    sample = reader.sample({"query": texts, "document": texts}, len(tiny.VOCABULARY))
+    student = kind(teacher.network, vectors, sample).requires_grad_(False)
+    for weight in student.parameters():
+        weight += 0.01 * torch.randn_like(weight)
+    flint.Encoder(student.export(teacher.network)).save_pretrained(tmp_path / "model")
+    saved = flint.Encoder.from_pretrained(tmp_path / "model")
+    documents, _ = reader.documents(texts, student, [unit(3, tiny.DIM)])
+    for side, read in {"query": reader.queries(texts, student), "document": documents}.items():
+        for text, found in zip(read, saved.encode(texts, side), strict=True):
+            expected = student(text.features[None].float(), torch.ones(1, len(text.features), dtype=torch.bool), side)
+            torch.testing.assert_close(found, expected[0], atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("pooler", ["latent", "constbert"])
+def test_the_command_learns_within_its_time_and_saves_a_model_that_ranks(cli, colbert, beir, pooler, monkeypatch):
+    losses, divergence = [], distillation.divergence
+    monkeypatch.setattr(distillation, "divergence", lambda *given: losses.append(divergence(*given)) or losses[-1])
+    monkeypatch.setattr(distillation, "_STEPS_A_QUERY", 0.08)
+    command = ["--collection", beir, "--queries", beir, "--pooler", pooler, "--vectors", 16, "--json"]
+    hurried, whole = (json.loads(cli("distill", colbert, m, *command, "--minutes", m)) for m in (1e-9, 5))
+    assert hurried["steps"] == 1 and whole["steps"] == len(losses) - 1
+    assert sum(losses[-10:]) < 0.9 * sum(losses[:10])
+    assert whole["top10_overlap"] > 2 * 10 / 120  # twice what chance gives
+    assert json.loads(cli("info", 5, "--json"))["pooler"] == pooler
+    assert json.loads(cli("evaluate", beir, "--checkpoint", 5, "--json"))["nDCG@10"] > 0.5
+
+
+def test_nothing_is_saved_from_too_little_or_after_a_collapse(colbert, tmp_path):
+    with pytest.raises(FlintError, match="too small"):
+        distillation.distill(colbert, tmp_path / "model", ["bap dor"])
+    teacher = flint.Encoder.from_pretrained(colbert, vectors="all")
+    teacher.network.backbone.encoder.layer[-1].output.LayerNorm.bias.data += 100
+    with pytest.raises(FlintError, match="collapsed"):
+        distillation.distill(teacher, tmp_path / "model", tiny.texts(8), pooler="constbert")
+    assert not list(tmp_path.iterdir())
