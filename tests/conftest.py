@@ -29,7 +29,9 @@ def encoder(colbert):
 
 @pytest.fixture(scope="session")
 def passages():
-    return tiny.texts(120, shortest=29)  # as queries, shorter ones would be mostly [MASK], which is noise in a random model
+    return tiny.texts(
+        120, shortest=29
+    )  # as queries, shorter ones would be mostly [MASK], which is noise in a random model
 
 
 @pytest.fixture(scope="session")

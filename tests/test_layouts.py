@@ -48,9 +48,15 @@ def authors_weights(kind):
     head = {f"perceiver.{name}": weight for name, weight in block.state_dict().items()}
     if kind == "modernbert":
         for part in ("weight", "bias"):
-            layers = *head.pop(f"perceiver.cross_attn.in_proj_{part}").chunk(3), head.pop(f"perceiver.cross_attn.out_proj.{part}")
+            layers = (
+                *head.pop(f"perceiver.cross_attn.in_proj_{part}").chunk(3),
+                head.pop(f"perceiver.cross_attn.out_proj.{part}"),
+            )
             head |= {f"perceiver.{n}_proj.{part}": w for n, w in zip(["q", "k", "v", "out"], layers, strict=True)}
-    return block, head | {"linear.weight": linear, "doc_linear.weight": torch.randn(DIM, WIDTH) if kind == "bert" else linear}
+    return block, head | {
+        "linear.weight": linear,
+        "doc_linear.weight": torch.randn(DIM, WIDTH) if kind == "bert" else linear,
+    }
 
 
 @pytest.mark.parametrize("kind", ["bert", "modernbert"])
@@ -129,5 +135,7 @@ def test_a_pickle_cannot_run_code(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     with pytest.raises(FlintError, match="more than weights"):
-        Encoder.from_pretrained(tiny.save(tmp_path / "theirs", tiny.backbone(), {"linear.weight": Trap()}, pickled=True))
+        Encoder.from_pretrained(
+            tiny.save(tmp_path / "theirs", tiny.backbone(), {"linear.weight": Trap()}, pickled=True)
+        )
     assert not (tmp_path / "ran").exists()

@@ -178,7 +178,9 @@ def test_punctuation_can_be_kept(colbert, make):
 def test_the_adapter_takes_ids_and_gives_float16_where_stock_expects_it(colbert, encoder, passages):
     checkpoint = Checkpoint(colbert, FlintConfig())
     texts = ["bap", passages[0], "dor kus"]
-    torch.testing.assert_close(checkpoint.query(*checkpoint.query_tokenizer.tensorize(texts)), encoder.encode_queries(texts))
+    torch.testing.assert_close(
+        checkpoint.query(*checkpoint.query_tokenizer.tensorize(texts)), encoder.encode_queries(texts)
+    )
     checkpoint.use_gpu = True
     vectors, mask = checkpoint.doc(*checkpoint.doc_tokenizer.tensorize(texts), keep_dims="return_mask")
     torch.testing.assert_close(vectors, encoder.encode_documents(texts).half())
@@ -190,7 +192,9 @@ def test_on_cuda(colbert, passages):
     on_cpu, on_gpu = (flint.Encoder.from_pretrained(colbert, device=device) for device in ("cpu", "cuda"))
     assert (on_cpu.encode_documents(passages) * on_gpu.encode_documents(passages)).sum(dim=2).mean() > 0.99
     Indexer(colbert, FlintConfig(precision="float16")).index("docs", passages)
-    assert Searcher("docs").search(passages[3])[0][0] == flint.accelerate(Searcher("docs")).search(passages[3])[0][0] == 3
+    assert (
+        Searcher("docs").search(passages[3])[0][0] == flint.accelerate(Searcher("docs")).search(passages[3])[0][0] == 3
+    )
 
 
 def test_bad_requests_name_their_cause(searcher, colbert, other_colbert):
@@ -214,7 +218,9 @@ def test_bad_requests_name_their_cause(searcher, colbert, other_colbert):
 def test_accelerate_changes_one_searcher_and_agrees_with_stock(searcher, passages):
     fast = flint.accelerate(flint.accelerate(Searcher("docs")))
     assert "dense_search" not in vars(searcher)
-    (pids, ranks, scores), (stock_pids, stock_ranks, stock_scores) = (s.search(passages[0], k=5) for s in (fast, searcher))
+    (pids, ranks, scores), (stock_pids, stock_ranks, stock_scores) = (
+        s.search(passages[0], k=5) for s in (fast, searcher)
+    )
     assert (pids, ranks) == (stock_pids, stock_ranks) and scores == pytest.approx(stock_scores, abs=1e-3)
     assert [len(fast.search("bap", k=k)[0]) for k in (10, 1000)] == [10, 120]
     assert fast.search("bap", pids=[5, 5, 5])[0] == [5]
@@ -240,3 +246,6 @@ def test_accelerate_follows_stocks_updater(searcher, colbert, passages):
     assert updater.add(added) == searcher.search(added[0], k=1)[0] == [120]
     updater.remove([3])
     assert 3 not in searcher.search(passages[3], k=200)[0]
+    with pytest.raises(FlintError, match="cannot save changes"):
+        updater.persist_to_disk()
+    assert flint.Index.open(searcher.index).search(passages[3], k=1)[0].id == "3"

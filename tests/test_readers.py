@@ -69,6 +69,7 @@ def test_quotes_in_colberts_format_are_text(tmp_path):
         ("c.tsv", "a\tcafé\n".encode("latin-1"), "not UTF-8"),
         ("c.tsv.gz", gzip.compress(b"a\tb\n" * 99)[:-9], "not a whole gzip"),
         ("c.csv", "id,text\na,one, two\n", "line 2"),
+        ("c.tsv", "Monthly report\t\n0\tone\n", "line 1: one cell is filled"),
         ("c.csv", "a,one, two\n", "cannot tell"),
         ("c.csv", 'id,text\na,"one\nb,two\n', "quotes do not match"),
         ("c.csv", "id,summary\na,one\n", "no column is named text"),

@@ -13,7 +13,13 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 WIDTH, DIM, WINDOW = 32, 32, 512
 WORDS = [f"{a}{b}{c}" for a in "bdfgklmn" for b in "aeiou" for c in "prstvwxz"]
-SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
+SPECIAL = {
+    "pad_token": "[PAD]",
+    "unk_token": "[UNK]",
+    "cls_token": "[CLS]",
+    "sep_token": "[SEP]",
+    "mask_token": "[MASK]",
+}
 VOCABULARY = ["[PAD]", "[unused0]", "[unused1]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[Q] ", "[D] "]
 VOCABULARY += [*string.punctuation, *WORDS]
 ID = {token: number for number, token in enumerate(VOCABULARY)}
@@ -74,4 +80,6 @@ def states(model, text, marker, pad_to=0, pad="[PAD]", attend_to_padding=False):
 
 
 def python(*arguments, **options):
-    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )

@@ -36,7 +36,8 @@ _QUESTIONS = {
 
 def docstrings(most: int) -> dict[str, str]:
     """The longer docstrings of public functions, classes and methods; those of a module's top level first."""
-    top, methods = {}, {}
+    top: dict[str, object] = {}
+    methods: dict[str, object] = {}
     for module in map(import_module, _MODULES.split()):
         for name in getattr(module, "__all__", [name for name in vars(module) if name[0] != "_"]):
             value = getattr(module, name, None)
@@ -96,7 +97,10 @@ def demo(
                 typer.echo(f"\n  {name}")
                 print_hits(index.search(question, k=3), width=70)
                 query = index.encoder.encode_queries([question])[0]
-                encoding, search = _timed(index.encoder.encode_queries, [question]), _timed(index.scorer.search, query, 3)
+                encoding, search = (
+                    _timed(index.encoder.encode_queries, [question]),
+                    _timed(index.scorer.search, query, 3),
+                )
                 table[name] += [str(len(query)), encoding, search]
     typer.echo(f"\n{len(texts)} passages, {options.printable(checkpoint)}, 2 bits, both on FLINT's scorer")
     for label, *cells in [table, *zip(*table.values(), strict=True)]:

@@ -29,7 +29,9 @@ def index(
     doc_maxlen: options.DocMaxlen = None,
     query_maxlen: options.QueryMaxlen = None,
     precision: options.Precision = "auto",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the index once the new one is whole.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the index once the new one is whole.")
+    ] = False,
 ) -> None:
     """Index a collection. Run it again to resume an interrupted build."""
     next(read_documents(collection))  # most faults in a file show before torch has to load
@@ -93,7 +95,9 @@ def search(
 def print_hits(hits: "list[Hit]", width: int = 100) -> None:
     ids = [options.printable(hit.id) for hit in hits]
     for rank, (identifier, hit) in enumerate(zip(ids, hits, strict=True), start=1):
-        typer.echo(f"{rank:>3}  {hit.score:6.2f}  {identifier:<{max(map(len, ids))}}  {options.printable(hit.text, width)}")
+        typer.echo(
+            f"{rank:>3}  {hit.score:6.2f}  {identifier:<{max(map(len, ids))}}  {options.printable(hit.text, width)}"
+        )
 
 
 def evaluate(
@@ -115,7 +119,11 @@ def evaluate(
     from flint_colbert.model.encoder import Encoder
 
     encoder = Encoder.from_pretrained(
-        checkpoint, vectors=options.budget(vectors), doc_maxlen=doc_maxlen, query_maxlen=query_maxlen, precision=precision
+        checkpoint,
+        vectors=options.budget(vectors),
+        doc_maxlen=doc_maxlen,
+        query_maxlen=query_maxlen,
+        precision=precision,
     )
     options.print_facts(evaluation.evaluate(judged, encoder, exact, nbits), as_json)
 

@@ -27,7 +27,9 @@ for command in (
 
 
 @app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
-def _flint(context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print it.")] = False) -> None:
+def _flint(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print it.")] = False
+) -> None:
     """Late-interaction retrieval with 32 vectors for every query and document."""
     if version or context.invoked_subcommand is None:
         typer.echo(__version__ if version else context.get_help())

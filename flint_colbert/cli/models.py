@@ -42,7 +42,9 @@ def distill(
     source: Source,
     out: options.Out,
     collection: Annotated[Path, typer.Option(help="Your documents.")],
-    queries: Annotated[Path | None, typer.Option(help="Your queries, if you have any. No judgments are needed.")] = None,
+    queries: Annotated[
+        Path | None, typer.Option(help="Your queries, if you have any. No judgments are needed.")
+    ] = None,
     pooler: Annotated[str, typer.Option(help="latent, or constbert for the baseline.")] = "latent",
     vectors: Annotated[int, typer.Option(help="16, 32 or 64.")] = 32,
     minutes: Annotated[float, typer.Option(help="The longest to train for, after encoding.")] = 5.0,
@@ -98,7 +100,9 @@ def train(
     recipe = (PRESETS[preset] if preset else Recipe()).override(assignments)
     require_count("processes", processes)
     if recipe.batch % (processes * recipe.accumulate):
-        raise FlintError(f"batch={recipe.batch} does not divide among {processes} processes, {recipe.accumulate} parts each")
+        raise FlintError(
+            f"batch={recipe.batch} does not divide among {processes} processes, {recipe.accumulate} parts each"
+        )
     require_free(out)
 
     from flint_colbert.data.examples import open_examples

@@ -16,7 +16,7 @@ Vectors = Annotated[
 Nbits = Annotated[int, typer.Option(help="Bits for each dimension of a residual: 1, 2, 4 or 8.")]
 DocMaxlen = Annotated[int | None, typer.Option(help="Tokens read from a document. By default 512.")]
 QueryMaxlen = Annotated[int | None, typer.Option(help="Tokens read from a query. By default 512.")]
-Precision = Annotated[str, typer.Option(help="The backbone's arithmetic: auto, float32, bfloat16 or float16.")]
+Precision = Annotated[str, typer.Option(help="The backbone's arithmetic: auto, float32, bfloat16, float16 or int8.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Out = Annotated[str, typer.Argument(help="A new folder for the checkpoint.")]
 

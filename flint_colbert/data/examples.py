@@ -1,6 +1,7 @@
 """Training examples in the layouts that people have them in, behind one interface."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -20,6 +21,8 @@ from flint_colbert.errors import FlintError, first_line
 from flint_colbert.folders import StrPath
 
 EXAMPLES_FILE = "examples.jsonl"
+
+_ID = re.compile(r'[^\s,;"]+')
 
 
 class Example(NamedTuple):
@@ -72,7 +75,10 @@ def _colbert(path: Path, queries: StrPath, collection: StrPath) -> Examples:
     def get(position: int) -> Example:
         number, line = rows[position]
         where = at(path, number)
-        row = parse_json(line, where) if line.lstrip().startswith(b"[") else line.decode(errors="replace").split()
+        if b"\r" in line.strip():
+            raise FlintError(f"{where}: lines end in carriage returns alone; save the file with newlines")
+        is_json = line.lstrip().startswith(b"[")
+        row = parse_json(line, where) if is_json else _ID.findall(line.decode(errors="replace"))
         scored = [entry for entry in row[1:] if isinstance(entry, list)]
         if len(row) < 2 or (scored and (len(scored) != len(row) - 1 or any(len(pair) != 2 for pair in scored))):
             raise FlintError(f"{where}: expected a query id, then passage ids or [passage id, score] pairs")
@@ -129,13 +135,14 @@ def _resolve(query: Any, ids: list[Any], scores: list[Any] | None, asked: Texts,
 
 def _text_rows(path: Path) -> Iterator[Example]:
     for line in islice(filter(str.strip, lines(path)), 1):
-        if line.lstrip().startswith("[") or all(map(str.isdigit, line.split())):
+        if line.lstrip().startswith("[") or all(map(str.isdigit, _ID.findall(line))):
             raise FlintError(f"{path} holds ids; name the queries and the collection that they refer to")
     for number, fields in read_table(path, PAIRS):
         where = at(path, number)
         # Some layouts give a list of positives or of negatives.
         positives, negatives = (
-            value if isinstance(value, list) else [value] for value in (fields["positive"], fields.get("negative") or [])
+            value if isinstance(value, list) else [value]
+            for value in (fields["positive"], fields.get("negative") or [])
         )
         for positive in positives or [None]:
             if not (text := with_title(fields.get("title"), positive, where)):

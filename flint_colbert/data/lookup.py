@@ -43,7 +43,7 @@ class Lines:
         self._starts = np.concatenate([*starts, [size]])
         lengths = np.diff(self._starts)
         filled = lengths > _LONGEST_BLANK_LINE
-        for number in np.flatnonzero(~filled):
+        for number in np.flatnonzero(~filled).tolist():
             filled[number] = bool(self._read(number).strip())
         self._numbers = np.flatnonzero(filled).astype(np.uint32)
 

@@ -54,10 +54,14 @@ def _delimited_rows(path: Path, columns: Columns) -> Iterator[Row]:
     for number, cells in _cells(path, separator, header_line, quoted):
         if header and [cell.strip() for cell in cells] == header:  # files joined end to end
             continue
+        if not header and number == start[0][0] and not cells[0].isdigit() and not "".join(cells[1:]).strip():
+            raise FlintError(f"{at(path, number)}: one cell is filled; remove it if it is a title, or add a header")
         if len(cells) < least or any(map(str.strip, cells[most:])):
             expected = ", ".join(header or columns.required)
             name = "tabs" if separator == "\t" else repr(separator)
-            raise FlintError(f"{at(path, number)}: expected {expected}, separated by {name}; found {len(cells)} cell(s)")
+            raise FlintError(
+                f"{at(path, number)}: expected {expected}, separated by {name}; found {len(cells)} cell(s)"
+            )
         yield number, {field: cells[position] for field, position in found.items() if position < len(cells)}
 
 
@@ -118,7 +122,7 @@ def _tabs_are_quoted(path: Path, header_line: int) -> bool:
 
 
 def _cells(path: Path, separator: str, skip: int, quoted: bool) -> _Cells:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     spaced = quoted and separator != "\t"
     reader = csv.reader(
         islice(lines(path), skip, None), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=spaced

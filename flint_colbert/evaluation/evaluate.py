@@ -23,7 +23,10 @@ _QUERIES_AT_ONCE = 128
 def evaluate(dataset: Dataset, encoder: Encoder, exact: bool = False, nbits: int = 2) -> dict[str, Any]:
     if exact:
         return {**score_run(exact_run(dataset, encoder), dataset.judgments), "queries": len(dataset.queries)}
-    with tempfile.TemporaryDirectory() as scratch, Index.build(Path(scratch, "index"), dataset.corpus, encoder, nbits=nbits) as index:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Index.build(Path(scratch, "index"), dataset.corpus, encoder, nbits=nbits) as index,
+    ):
         scores = score_run(index_run(dataset.queries, index), dataset.judgments)
         return {**scores, "queries": len(dataset.queries), "index_bytes": sizes(index.path)["index_bytes"]}
 

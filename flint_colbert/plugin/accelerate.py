@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flint_colbert.errors import FlintError, require_count
 from flint_colbert.folders import absolute
+from flint_colbert.model.runtime import choose_device
 from flint_colbert.plaid.codec import Codec
 from flint_colbert.plaid.files import map_index
 from flint_colbert.plaid.packed import Chunk, PackedVectors
@@ -47,7 +48,9 @@ class _DenseSearch:
             among = filter_fn(offered.cuda() if self._ranker.use_gpu else offered).cpu().numpy()
         # Stock's settings can ask for more effort. They never ask for less: stock writes its own into the config.
         least = Effort.for_k(k)
-        effort = Effort(max(least.cells, self._config.ncells or 0), max(least.shortlist, (self._config.ndocs or 0) // 4))
+        effort = Effort(
+            max(least.cells, self._config.ncells or 0), max(least.shortlist, (self._config.ndocs or 0) // 4)
+        )
         rows, scores = scorer.search(Q.squeeze(0) if Q.dim() == 3 else Q, k, among, effort)
         return rows.tolist(), list(range(1, len(rows) + 1)), scores.tolist()
 
@@ -58,10 +61,12 @@ def _scorer(ranker: Any) -> Scorer:
         vectors = map_index(absolute(ranker.index_path))
     else:
         stock, count = ranker.codec, int(ranker.doclens.sum())
-        codec = Codec(stock.centroids.cpu().half(), stock.bucket_cutoffs.cpu().float(), stock.bucket_weights.cpu().float())
+        codec = Codec(
+            stock.centroids.cpu().half(), stock.bucket_cutoffs.cpu().float(), stock.bucket_weights.cpu().float()
+        )
         chunk = Chunk(ranker.embeddings.codes[:count], ranker.embeddings.residuals[:count], ranker.doclens.numpy())
         lengths = ranker.ivf.lengths.cpu()
         vectors = PackedVectors(codec, [chunk], ranker.ivf.tensor[: lengths.sum()].cpu().int(), lengths)
     listed = np.zeros(len(vectors), bool)
     listed[vectors.ivf.numpy()] = True  # stock removes a passage from the inverted lists alone
-    return Scorer(vectors, np.flatnonzero(listed).astype(np.int32))
+    return Scorer(vectors, np.flatnonzero(listed).astype(np.int32), choose_device(None if ranker.use_gpu else "cpu"))

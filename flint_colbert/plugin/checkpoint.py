@@ -26,7 +26,9 @@ def choose_class(cls: type, name: Any = None, colbert_config: Any = None, *rest:
     return object.__new__(FlintCheckpoint if cls is Checkpoint and _is_flint(name, colbert_config) else cls)
 
 
-def init_stock_model(stock: Callable[..., None], self: Any, name: Any = "bert-base-uncased", colbert_config: Any = None) -> None:
+def init_stock_model(
+    stock: Callable[..., None], self: Any, name: Any = "bert-base-uncased", colbert_config: Any = None
+) -> None:
     """`ColBERT.__init__`, which only token-level models reach."""
     if _is_flint(name, colbert_config):
         raise FlintError(f"{type(self).__name__} would drop the pooler of {name}; use Checkpoint, or flint train")
@@ -50,7 +52,10 @@ class FlintCheckpoint(Checkpoint):
         self.encoder = Encoder(_load(name, config), lasting_name(name), config.precision, device)
         config.adopt(self.encoder.settings)
         self.raw_tokenizer = self.encoder.network.architecture.tokenizer
-        self.query_tokenizer, self.doc_tokenizer = _Tokenizer(self.encoder, "query"), _Tokenizer(self.encoder, "document")
+        self.query_tokenizer, self.doc_tokenizer = (
+            _Tokenizer(self.encoder, "query"),
+            _Tokenizer(self.encoder, "document"),
+        )
         self.advance: Advance | None = None  # told of each batch of documents
         self.eval()
 
@@ -142,7 +147,9 @@ class _Tokenizer:
         return tokens
 
     def tensorize(self, batch_text: Sequence[str], full_length_search: bool = False) -> tuple[Tensor, Tensor]:
-        batches = self._network.tokenizer.batches(batch_text, self._side, sys.maxsize, self.maxlen(full_length_search), True)
+        batches = self._network.tokenizer.batches(
+            batch_text, self._side, sys.maxsize, self.maxlen(full_length_search), True
+        )
         positions, tokens = next(batches)
         order = torch.tensor(positions).argsort()
         return tokens.ids[order], tokens.attended[order].long()

@@ -46,11 +46,11 @@ class FlintConfig(ColBERTConfig):
     """A `ColBERTConfig` that pools. A setting that is not given follows the checkpoint or the index."""
 
     vectors: Budget = DefaultVal(DEFAULT_VECTORS)  # noqa: RUF009
-    pooler: str | None = DefaultVal(None)  # noqa: RUF009
-    precision: str = DefaultVal("auto")  # noqa: RUF009
-    query_maxlen: int = DefaultVal(DEFAULT_MAXLEN)  # noqa: RUF009
-    doc_maxlen: int = DefaultVal(DEFAULT_MAXLEN)  # noqa: RUF009
-    nbits: int = DefaultVal(2)  # noqa: RUF009
+    pooler: str | None = DefaultVal(None)
+    precision: str = DefaultVal("auto")
+    query_maxlen: int = DefaultVal(DEFAULT_MAXLEN)
+    doc_maxlen: int = DefaultVal(DEFAULT_MAXLEN)
+    nbits: int = DefaultVal(2)
     built: Record | None = DefaultVal(None)  # noqa: RUF009  (set when the config is read from an index)
 
     def __post_init__(self) -> None:
@@ -76,7 +76,9 @@ class FlintConfig(ColBERTConfig):
     def overrides(self) -> dict[str, Any]:
         """The settings that were given, under the encoder's names."""
         if self.pool_factor != 1 or self.similarity != "cosine" or self.interaction != "colbert":
-            raise FlintError("FLINT does its own pooling and scores by MaxSim; unset pool_factor, similarity and interaction")
+            raise FlintError(
+                "FLINT does its own pooling and scores by MaxSim; unset pool_factor, similarity and interaction"
+            )
         given = {ours: getattr(self, theirs) for ours, theirs in _STOCK_NAMES.items() if theirs in self.assigned}
         if "mask_punctuation" in self.assigned:
             given["skiplist"] = PUNCTUATION if self.mask_punctuation else ()
@@ -121,5 +123,5 @@ def load_from_index(stock: Callable[..., Any], cls: type, index_path: Any) -> An
         return stock(ColBERTConfig, index_path)
     record = Record.parse(metadata, folder)
     stored = {key: value for key, value in metadata["config"].items() if key not in NEEDS_PLUGIN}
-    shape = {"pooler": record.settings.pooler, "vectors": record.settings.vectors}
+    shape: dict[str, Any] = {"pooler": record.settings.pooler, "vectors": record.settings.vectors}
     return FlintConfig(**stored, **shape, built=record, collection=stored_collection(folder, metadata["num_chunks"]))

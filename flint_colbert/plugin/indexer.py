@@ -48,6 +48,13 @@ def index(stock: Callable[..., str], self: Any, name: str, collection: Any, over
     return str(self.index_path)
 
 
+def persist_to_disk(stock: Callable[..., None], self: Any) -> None:
+    """Stock rewrites in place the files that other processes have mapped, and stores no text for what it adds."""
+    if isinstance(self.searcher.config, FlintConfig):
+        raise FlintError(f"IndexUpdater cannot save changes to the FLINT index {self.index_path}; index it again")
+    stock(self)
+
+
 def _passages(collection: Any) -> Iterator[tuple[int, Any]]:
     """Stock reads a file here, so that passage ids stay the line numbers that its users rely on."""
     if isinstance(collection, str | os.PathLike):

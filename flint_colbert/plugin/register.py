@@ -6,6 +6,7 @@ from functools import wraps
 from importlib import import_module
 from typing import Any
 
+from colbert.index_updater import IndexUpdater
 from colbert.indexer import Indexer
 from colbert.infra.config import ColBERTConfig
 from colbert.modeling.checkpoint import Checkpoint
@@ -22,6 +23,7 @@ _HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
     (ColBERTConfig, "load_from_index", config.load_from_index),
     (ColBERT, "__init__", checkpoint.init_stock_model),
     (Indexer, "index", indexer.index),
+    (IndexUpdater, "persist_to_disk", indexer.persist_to_disk),
     (Searcher, "__init__", searcher.init_searcher),
     (IndexScorer, "retrieve", searcher.retrieve),
     (import_module("colbert.modeling.base_colbert"), "class_factory", repairs.class_factory),
