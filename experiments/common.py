@@ -6,6 +6,7 @@ FLINT_DATA names a folder of data sets (see README.md here). FLINT_WORK names a 
 import hashlib
 import os
 import sqlite3
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 
 import flint_colbert as flint
 from flint_colbert.data.dataset import Dataset
+from flint_colbert.evaluation.metrics import score_run
 from flint_colbert.model.settings import DEFAULT_CHECKPOINT
 
 WORK = Path(os.environ.get("FLINT_WORK", "~/.cache/flint-colbert")).expanduser()
@@ -38,7 +40,7 @@ def colbertv2(checkpoint=DEFAULT_CHECKPOINT, **settings):
 
 class CachedStates:
     def __init__(self, states, precision):
-        self.states, self.dtype = states, getattr(torch, precision)
+        self.states, self.dtype = states, getattr(torch, precision.replace("int8", "float32"))
         self.database = sqlite3.connect(WORK / f"states-{precision}.sqlite", timeout=600)
         self.database.execute("PRAGMA journal_mode = WAL")
         self.database.execute("CREATE TABLE IF NOT EXISTS states (key BLOB PRIMARY KEY, value BLOB)")
@@ -55,6 +57,26 @@ class CachedStates:
                     self.database.execute("INSERT OR IGNORE INTO states VALUES (?, ?)", (keys[n], *found[n]))
         joined = torch.frombuffer(bytearray().join(row[0] for row in found), dtype=self.dtype)
         return joined.view(*tokens.ids.shape, -1)
+
+
+def ndcg(judged, scores):
+    """scores: [queries, documents], in the data set's order."""
+    ids, (values, rows) = [document.id for document in judged.documents()], scores.topk(11)
+    hits = (
+        dict(zip([ids[n] for n in some], best, strict=True)) for some, best in zip(rows, values.tolist(), strict=True)
+    )
+    return score_run(dict(zip(judged.queries, hits, strict=True)), judged.judgments)["nDCG@10"]
+
+
+def interleaved(ways, inputs):
+    """The median milliseconds of each function in `ways`, which take turns on each input after a warm-up."""
+    seconds = {name: [] for name in ways}
+    for given in [inputs[0], *inputs]:
+        for name, work in ways.items():
+            started = time.perf_counter()
+            work(given)
+            seconds[name].append(time.perf_counter() - started)
+    return {name: 1000 * float(np.median(times[1:])) for name, times in seconds.items()}
 
 
 def row(*cells):

@@ -1,6 +1,6 @@
 """Train FLINT and its baselines on the same data, and score each before and after.
 
-    python experiments/trained_models.py [MODEL ...] [--only train]
+python experiments/trained_models.py [MODEL ...] [--only train]
 """
 
 import argparse
@@ -21,13 +21,12 @@ from flint_colbert.training.train import train
 MINILM = Recipe(
     backbone="cross-encoder/ms-marco-MiniLM-L6-v2",
     ways=1,
-    steps=250,
+    steps=140,
     doc_maxlen=128,
     lr=1e-4,
     pooler_lr=3e-4,
     warmup=0.1,
     dropout=0.0,
-    validate_every=125,
     save_every=50,
 )
 MODELS = {
@@ -36,7 +35,15 @@ MODELS = {
     "tokens": replace(MINILM, pooler="tokens"),
     "single": replace(MINILM, pooler="single"),
     "flint-modernbert": replace(
-        MINILM, backbone="answerdotai/ModernBERT-base", feed_forward=2, batch=16, steps=480, lr=5e-5, held_out=96
+        MINILM,
+        backbone="answerdotai/ModernBERT-base",
+        feed_forward=2,
+        batch=16,
+        steps=310,
+        warmup=48,
+        decay_steps=480,
+        lr=5e-5,
+        held_out=96,
     ),
 }
 

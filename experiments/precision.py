@@ -1,0 +1,37 @@
+"""nDCG@10 by exact MaxSim at each precision, and how far each moves the token vectors from float32's.
+
+python experiments/precision.py [DATASET ...] [--documents]
+
+Only the queries change precision, unless --documents asks for both sides.
+"""
+
+import argparse
+
+import torch
+from common import colbertv2, dataset, ndcg, row
+
+import flint_colbert as flint
+from flint_colbert.model.anchor import pool_anchors
+from flint_colbert.model.maxsim import score_all
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("datasets", nargs="*", default=["scifact", "nfcorpus", "tomt-books"])
+    parser.add_argument("--documents", action="store_true")
+    given, default = parser.parse_args(), colbertv2(vectors="all")
+    encoders = {name: flint.Encoder(default.network, precision=name) for name in ("float32", "bfloat16", "int8")}
+
+    def pooled(texts):
+        return [pool_anchors([tokens], 32)[0] for tokens in texts]
+
+    row("data set", "precision", "nDCG@10", "mean cosine with float32")
+    for name in given.datasets:
+        judged, exact, documents = dataset(name), None, None
+        texts = [document.text for document in judged.documents()]
+        for precision, encoder in encoders.items():
+            if given.documents or documents is None:
+                documents = pooled((encoder if given.documents else default).encode(texts, "document"))
+            queries = encoder.encode(judged.queries.values(), "query")
+            exact = exact or queries
+            cosine = (torch.cat(queries) * torch.cat(exact)).sum(dim=1).mean()
+            row(name, precision, f"{ndcg(judged, score_all(pooled(queries), documents)):.4f}", f"{cosine:.4f}")

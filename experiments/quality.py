@@ -1,0 +1,29 @@
+"""nDCG@10 of each pooler on ColBERTv2's backbone, by exact MaxSim and through a 2-bit index, with index sizes.
+
+python experiments/quality.py [DATASET ...]
+"""
+
+import argparse
+
+from common import colbertv2, dataset, row
+
+from flint_colbert.evaluation.evaluate import evaluate
+
+SYSTEMS = {
+    "every token": {"vectors": "all"},
+    "anchor, V=32": {"vectors": 32},
+    "anchor, V=16": {"vectors": 16},
+    "anchor, V=64": {"vectors": 64},
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("datasets", nargs="*", default=["scifact", "nfcorpus", "tomt-books"])
+    row("data set", "system", "exact", "index", "index MB")
+    for name in parser.parse_args().datasets:
+        judged = dataset(name)
+        published = {"every token, documents cut at 300": {"vectors": "all", "doc_maxlen": 300}}
+        for system, settings in (SYSTEMS | published if name == "scifact" else SYSTEMS).items():
+            encoder = colbertv2(**settings)
+            exact, indexed = (evaluate(judged, encoder, exact) for exact in (True, False))
+            row(name, system, exact["nDCG@10"], indexed["nDCG@10"], f"{indexed['index_bytes'] / 1e6:.1f}")

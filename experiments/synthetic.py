@@ -1,0 +1,129 @@
+"""Indexes of any size for the search benchmarks, and the exact results to hold an engine to.
+
+The first 11,495 documents are real: SciFact, NFCorpus and tomt-books. The rest are made from their vectors.
+A made document takes 8 vectors from each of 4 real ones, and blends each with a real vector drawn at random.
+
+    python experiments/synthetic.py SIZE [--checkpoint C] [--vectors V] [--nbits N]
+"""
+
+import argparse
+import json
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import WORK, colbertv2, dataset
+from engines import peak_memory
+from torch.nn.functional import normalize
+
+from flint_colbert.data.collection import read_documents
+from flint_colbert.index.build import Builder
+from flint_colbert.index.info import sizes
+from flint_colbert.model.maxsim import score_all
+from flint_colbert.model.settings import DEFAULT_CHECKPOINT
+
+REAL = ("scifact", "nfcorpus", "tomt-books")
+QUERIES = {"short": "scifact", "long": "tomt-books"}
+QUERY_COUNT = 100
+PARENTS, BLEND = 4, 0.4
+
+
+def cached(name, make):
+    path = WORK / f"{name}.pt"
+    if not path.exists():
+        torch.save(make(), path)
+    return torch.load(path, mmap=True)
+
+
+@dataclass
+class Corpus:
+    size: int
+    checkpoint: str = DEFAULT_CHECKPOINT
+    vectors: int = 32
+    nbits: int = 2
+
+    @property
+    def model(self):
+        return f"{Path(self.checkpoint).name}-{self.vectors}"
+
+    @property
+    def path(self):
+        return WORK / "indexes" / f"{self.model}-{self.size}-{self.nbits}"
+
+    @cached_property
+    def encoder(self):
+        return colbertv2(self.checkpoint, vectors=self.vectors)
+
+    @cached_property
+    def real(self):
+        texts = (document.text for name in REAL for document in dataset(name).documents())
+        return cached(f"real-{self.model}", lambda: self.encoder.encode_documents(texts).half())
+
+    def documents(self, numbers):
+        """float32 [documents, vectors, dim]. Each follows from its number alone."""
+        count, vectors, _ = self.real.shape
+        own, blended = np.empty((2, len(numbers), vectors), np.int64)
+        for n, number in enumerate(numbers):
+            chance = np.random.default_rng(number)
+            parents = chance.integers(count, size=PARENTS) if number >= count else np.array([number])
+            own[n] = parents.repeat(vectors // len(parents)) * vectors + chance.permutation(vectors)
+            blended[n] = chance.integers(count * vectors, size=vectors) if number >= count else own[n]
+        own, blended = (self.real.flatten(0, 1)[torch.from_numpy(places)].float() for places in (own, blended))
+        return normalize(own.add_(blended, alpha=BLEND), dim=-1)
+
+    def blocks(self, size=2048):
+        return (self.documents(range(n, min(n + size, self.size))) for n in range(0, self.size, size))
+
+    def texts(self, kind, split="test"):
+        return list(dataset(QUERIES[kind], split).queries.values())[:QUERY_COUNT]
+
+    def queries(self, kind, split="test"):
+        return cached(
+            f"queries-{self.model}-{kind}-{split}", lambda: self.encoder.encode(self.texts(kind, split), "query")
+        )
+
+    def exact(self, kind, split="test"):
+        """The best 1,000 documents for each query, by MaxSim over uncompressed vectors."""
+
+        def rank():
+            queries = self.queries(kind, split)
+            return torch.cat([score_all(queries, block) for block in self.blocks()], dim=1).topk(1000).indices
+
+        return cached(f"exact-{self.model}-{self.size}-{kind}-{split}", rank).tolist()
+
+    def build(self):
+        """Build the index unless it is there, and return what that took."""
+        record = self.path.with_name(f"{self.path.name}.json")
+        if not record.exists():
+            builder = Builder(
+                self.encoder, self.nbits, encode=lambda texts, _: list(self.documents([*map(int, texts)]))
+            )
+            self.documents([0])
+            started = time.process_time()
+            builder.build(self.path, read_documents(map(str, range(self.size))), overwrite=True)
+            took = {"build_core_seconds": time.process_time() - started, "build_peak_bytes": peak_memory()}
+            record.write_text(json.dumps({**took, "bytes": sizes(self.path)["index_bytes"]}))
+        return json.loads(record.read_text())
+
+
+def overlap(found, exact, depth):
+    """The share of each query's exact top `depth` that is in the top `depth` found."""
+    return float(
+        np.mean([len(set(one[:depth]) & set(best[:depth])) / depth for one, best in zip(found, exact, strict=True)])
+    )
+
+
+def corpus_arguments(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("size", type=int)
+    parser.add_argument("--checkpoint", default=DEFAULT_CHECKPOINT)
+    parser.add_argument("--vectors", type=int, default=32)
+    parser.add_argument("--nbits", type=int, default=2)
+    return parser
+
+
+if __name__ == "__main__":
+    print(Corpus(**vars(corpus_arguments(__doc__).parse_args())).build())
