@@ -87,8 +87,9 @@ class LatentStudent(Student):
 
     def forward(self, features: Tensor, present: Tensor, side: Side) -> Tensor:
         probes = self._codes.unflatten(0, (2, -1))[SIDES.index(side)] @ self._keys()
-        weights = (probes @ features.mT).masked_fill(~present[:, None], -torch.inf).softmax(dim=-1)
-        return normalize(weights @ (features @ self._values().T), dim=-1)
+        absent = torch.where(present, 0.0, -torch.inf)[:, None]
+        weights = torch.baddbmm(absent, probes.expand(len(features), -1, -1), features.mT).softmax(dim=-1)
+        return normalize(weights @ features @ self._values().T, dim=-1)
 
     def _keys(self) -> Tensor:
         probes = self._probes * self.gains.exp() + sum(self.moves) @ self._whitening
