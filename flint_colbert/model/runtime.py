@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from flint_colbert.errors import FlintError, first_line, require_choice
+from flint_colbert.model.attention import replace_attention
 from flint_colbert.model.int8 import quantise_linear_layers
 from flint_colbert.model.network import Architecture, Network, run_backbone
 from flint_colbert.model.products import HAS_ONEDNN, pack_linear_layers
@@ -92,9 +93,13 @@ class Runtime:
 
     def _load(self, precision: str) -> None:
         architecture, dtype = self._network.architecture, getattr(torch, precision)
-        self._backbone = architecture.build(choose_attention(precision, architecture.window, self._device))
+        rearranged = self._device.type == "cpu" and architecture.config.model_type == "bert"
+        attention = "eager" if rearranged else choose_attention(precision, architecture.window, self._device)
+        self._backbone = architecture.build(attention)
         weights = {name: weight.to(self._device, dtype) for name, weight in self._network.backbone.state_dict().items()}
         self._backbone.load_state_dict(weights, assign=True)
+        if rearranged:
+            replace_attention(self._backbone)
         self._backbone.to(self._device).eval().requires_grad_(False)
         self.precision = precision
 
