@@ -9,11 +9,11 @@ from common import colbertv2, dataset, row
 
 from flint_colbert.evaluation.evaluate import evaluate
 
-SYSTEMS = {
-    "every token": {"vectors": "all"},
-    "anchor, V=32": {"vectors": 32},
+SYSTEMS = {"every token": {"vectors": "all"}, "anchor, V=32": {"vectors": 32}}
+ON_SCIFACT = {
     "anchor, V=16": {"vectors": 16},
     "anchor, V=64": {"vectors": 64},
+    "every token, documents cut at 300": {"vectors": "all", "doc_maxlen": 300},
 }
 
 if __name__ == "__main__":
@@ -22,8 +22,7 @@ if __name__ == "__main__":
     row("data set", "system", "exact", "index", "index MB")
     for name in parser.parse_args().datasets:
         judged = dataset(name)
-        published = {"every token, documents cut at 300": {"vectors": "all", "doc_maxlen": 300}}
-        for system, settings in (SYSTEMS | published if name == "scifact" else SYSTEMS).items():
+        for system, settings in (SYSTEMS | ON_SCIFACT if name == "scifact" else SYSTEMS).items():
             encoder = colbertv2(**settings)
             exact, indexed = (evaluate(judged, encoder, exact) for exact in (True, False))
             row(name, system, exact["nDCG@10"], indexed["nDCG@10"], f"{indexed['index_bytes'] / 1e6:.1f}")

@@ -1,0 +1,72 @@
+"""Text in, 1,000 hits out, on 200-token queries: FLINT beside ConstBERT, on stock PLAID and on our scorer.
+
+    python experiments/end_to_end.py SIZE [--constbert CHECKPOINT]
+
+By default ConstBERT is ours, from `distilled.py scifact --pooler constbert`.
+"""
+
+import argparse
+import contextlib
+import sys
+
+import torch
+from colbert import Checkpoint, Searcher
+from colbert.infra import ColBERTConfig
+from common import WORK, dataset, interleaved, row
+from synthetic import Corpus, overlap
+
+import flint_colbert as flint
+from flint_colbert.model.maxsim import score_all
+from flint_colbert.model.settings import DEFAULT_CHECKPOINT
+from flint_colbert.model.source import locate
+
+K, TOKENS, QUERIES = 1000, 200, 10
+PAPER = {"ncells": 4, "centroid_score_threshold": 0.4, "ndocs": 4096}
+
+
+def long_queries(corpus):
+    """The first that have 195 to 215 tokens, so that none is cut."""
+    texts, tokenizer = dataset("tomt-books").queries.values(), corpus.encoder.network.architecture.tokenizer
+    return [text for text in texts if -5 <= len(tokenizer(text).input_ids) + 1 - TOKENS <= 15][:QUERIES]
+
+
+def systems(corpus, model):
+    searcher, index = (
+        Searcher(str(corpus.path), config=ColBERTConfig(**PAPER), verbose=0),
+        flint.Index.open(corpus.path),
+    )
+    ways = {}
+    if model == "ConstBERT":  # its query side is ColBERTv2's, which stock's own encoder runs
+        stock = Checkpoint(str(locate(DEFAULT_CHECKPOINT)), ColBERTConfig(query_maxlen=32), verbose=0)
+        ways["stock encoder, stock PLAID"] = lambda text: searcher.dense_search(
+            stock.queryFromText([text], full_length_search=True), K
+        )[0]
+    ways["our encoder, stock PLAID"] = lambda text: searcher.search(text, K)[0]
+    ways["our encoder, our scorer"] = lambda text: [int(hit.id) for hit in index.search(text, K)]
+    return {(model, stack): work for stack, work in ways.items()}
+
+
+def exact(corpus, texts):
+    queries = corpus.encoder.encode(texts, "query")
+    return torch.cat([score_all(queries, block) for block in corpus.blocks()], dim=1).topk(10).indices.tolist()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("size", type=int)
+    parser.add_argument("--constbert", default=str(WORK / "constbert-scifact"))
+    given = parser.parse_args()
+    flint.register()
+    corpora = {"ConstBERT": Corpus(given.size, given.constbert), "FLINT": Corpus(given.size)}
+    texts, ways = long_queries(corpora["FLINT"]), {}
+    with contextlib.redirect_stdout(sys.stderr):
+        for model, corpus in corpora.items():
+            corpus.build()
+            ways |= systems(corpus, model)
+        found = {key: [work(text) for text in texts] for key, work in ways.items()}
+        times = interleaved(ways, texts)
+    wanted = {model: exact(corpus, texts) for model, corpus in corpora.items()}
+    row("model", f"stack, {len(texts)} queries", "median ms", "speed-up", "overlap with its exact top 10")
+    for (model, stack), milliseconds in times.items():
+        ratio = next(iter(times.values())) / milliseconds
+        row(model, stack, f"{milliseconds:.0f}", f"{ratio:.1f}", overlap(found[model, stack], wanted[model], 10))
