@@ -1,6 +1,6 @@
 """Distil a pooler on each collection, with no queries or judgments, and score it by exact MaxSim.
 
-python experiments/distilled.py [DATASET ...] [--pooler constbert] [--minutes N] [--splits dev test]
+python experiments/distilled.py [DATASET ...] [--pooler constbert] [--minutes N] [--splits [SPLIT ...]]
 """
 
 import argparse

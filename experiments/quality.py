@@ -18,11 +18,14 @@ ON_SCIFACT = {
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("datasets", nargs="*", default=["scifact", "nfcorpus", "tomt-books"])
+    parser.add_argument("datasets", nargs="*", default=["scifact", "tomt-books", "nfcorpus"])
     row("data set", "system", "exact", "index", "index MB")
     for name in parser.parse_args().datasets:
         judged = dataset(name)
         for system, settings in (SYSTEMS | ON_SCIFACT if name == "scifact" else SYSTEMS).items():
             encoder = colbertv2(**settings)
-            exact, indexed = (evaluate(judged, encoder, exact) for exact in (True, False))
-            row(name, system, exact["nDCG@10"], indexed["nDCG@10"], f"{indexed['index_bytes'] / 1e6:.1f}")
+            cells = [evaluate(judged, encoder, exact=True)["nDCG@10"], "", ""]
+            if encoder.settings.pooler == "anchor" or (name, system) == ("scifact", "every token"):
+                indexed = evaluate(judged, encoder)
+                cells[1:] = indexed["nDCG@10"], f"{indexed['index_bytes'] / 1e6:.1f}"
+            row(name, system, *cells)

@@ -23,7 +23,7 @@ from flint_colbert.data.collection import read_documents
 from flint_colbert.index.build import Builder
 from flint_colbert.index.info import sizes
 from flint_colbert.model.maxsim import score_all
-from flint_colbert.model.settings import DEFAULT_CHECKPOINT
+from flint_colbert.model.settings import DEFAULT_CHECKPOINT, DEFAULT_MAXLEN
 
 REAL = ("scifact", "nfcorpus", "tomt-books")
 QUERIES = {"short": "scifact", "long": "tomt-books"}
@@ -59,8 +59,19 @@ class Corpus:
 
     @cached_property
     def real(self):
-        texts = (document.text for name in REAL for document in dataset(name).documents())
-        return cached(f"real-{self.model}", lambda: self.encoder.encode_documents(texts).half())
+        return cached(f"real-{self.model}", self._encode_real)
+
+    def _encode_real(self):
+        """Every model pools the states of 512 tokens, so a ConstBERT's 250 have seen the text after them."""
+        network, texts = self.encoder.network, [doc.text for name in REAL for doc in dataset(name).documents()]
+
+        def pool(tokens):
+            longest = network.longest("document")
+            cut = type(tokens)(*(tensor[:, :longest] for tensor in tokens))
+            return network.pool(self.encoder.states(tokens)[:, :longest].float(), cut, "document")
+
+        with torch.no_grad():
+            return torch.stack(network.map_batches(pool, texts, "document", 1, maxlen=DEFAULT_MAXLEN)).half()
 
     def documents(self, numbers):
         """float32 [documents, vectors, dim]. Each follows from its number alone."""
