@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
+from numba import njit
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -67,9 +69,9 @@ class Codec:
         """vectors: [n, dim]; returns int32 codes [n] and uint8 residuals [n, dim * nbits / 8]."""
         codes, packed = self._assign(vectors), []
         for some, their_codes in zip(vectors.split(_ROWS_AT_ONCE), codes.split(_ROWS_AT_ONCE), strict=True):
-            buckets = torch.bucketize(some.float() - self.centroids[their_codes].float(), self.cutoffs)
-            fields = self._stored_bits[buckets].unflatten(1, (-1, len(self._shifts)))
-            packed.append((fields << self._shifts).sum(dim=2, dtype=torch.uint8))
+            residuals = (some.float() - self.centroids.index_select(0, their_codes)).numpy()
+            fields = self._stored_bits << self._shifts[:, None]
+            packed.append(torch.from_numpy(_pack(residuals, self.cutoffs.numpy(), fields.numpy())))
         return codes.int(), torch.cat(packed)
 
     def decompress(self, codes: Tensor, residuals: Tensor) -> Tensor:
@@ -90,6 +92,24 @@ class Codec:
         """Stock writes each bucket's number with its bits reversed."""
         reversed_bits = [int(f"{bucket:0{self.nbits}b}"[::-1], 2) for bucket in range(len(self.weights))]
         return torch.tensor(reversed_bits, dtype=torch.uint8)
+
+
+@njit(cache=True, nogil=True)
+def _pack(residuals: np.ndarray, cutoffs: np.ndarray, fields: np.ndarray) -> np.ndarray:
+    """fields: [places in a byte, buckets], the bits that each bucket sets in each place."""
+    places, dim = len(fields), residuals.shape[1]
+    packed, buckets = np.empty((len(residuals), dim // places), np.uint8), np.empty(dim, np.uint32)
+    for row, values in enumerate(residuals):
+        buckets[:] = 0
+        for cutoff in cutoffs:
+            for at in range(dim):
+                buckets[at] += values[at] > cutoff
+        for byte in range(dim // places):
+            bits = 0
+            for place in range(places):
+                bits |= fields[place, buckets[byte * places + place]]
+            packed[row, byte] = bits
+    return packed
 
 
 def _buckets(values: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,8 @@ from torch import Tensor
 from flint_colbert.model.products import dot_products
 
 _VECTORS_AT_ONCE = 1 << 16
-# A region is searched if its head's cosine is within this of the best head's.
-_MARGIN = 0.2
+# A vector searches the regions whose heads are closest, and within a margin of cosine of the closest.
+_MOST_REGIONS, _MARGIN = 12, 0.1
 
 
 def nearest(vectors: Tensor, centroids: Tensor) -> Tensor:
@@ -29,18 +29,20 @@ class Regions:
         used, sizes = homes.unique(return_counts=True)
         self._heads = heads[used].float()
         self._members = [part.numpy() for part in homes.argsort(stable=True).split(sizes.tolist())]
-        self._centroids = [centroids[members].float() for members in self._members]
+        self._centroids = [centroids[members].float().T.contiguous().numpy() for members in self._members]
 
     def __call__(self, vectors: Tensor) -> Tensor:
         return torch.cat([self._search(some.float()) for some in vectors.split(_VECTORS_AT_ONCE)])
 
     def _search(self, vectors: Tensor) -> Tensor:
-        closeness = dot_products(self._heads, vectors).numpy()
-        searched = closeness >= closeness.max(axis=0) - _MARGIN
+        closeness, last = dot_products(vectors, self._heads).numpy(), -min(_MOST_REGIONS, len(self._heads))
+        closest = np.partition(closeness, last, axis=1)[:, last:]
+        least = np.maximum(closest[:, 0], closest.max(axis=1) - _MARGIN)
+        searched, points = np.ascontiguousarray((closeness >= least[:, None]).T), vectors.numpy()
         codes, best = np.zeros(len(vectors), np.int64), np.full(len(vectors), -np.inf, np.float32)
         for rows, members, centroids in zip(map(np.flatnonzero, searched), self._members, self._centroids, strict=True):
             if len(rows):
-                products = dot_products(vectors.index_select(0, torch.from_numpy(rows)), centroids).numpy()
+                products = points[rows] @ centroids  # oneDNN would compile a kernel for every shape
                 winners = products.argmax(axis=1)
                 scores = products[np.arange(len(rows)), winners]
                 better = scores > best[rows]
