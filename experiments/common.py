@@ -31,10 +31,11 @@ def dataset(name, split="test"):
     return Dataset.open(data(name), split)
 
 
-def colbertv2(checkpoint=DEFAULT_CHECKPOINT, **settings):
-    """An encoder on ColBERTv2's frozen backbone, which encodes each text once across all experiments."""
-    encoder = flint.Encoder.from_pretrained(checkpoint, precision="auto", device="cpu", **settings)
-    encoder.states = CachedStates(encoder.states, encoder.precision)
+def colbertv2(checkpoint=DEFAULT_CHECKPOINT, device="cpu", **settings):
+    """An encoder on ColBERTv2's frozen backbone, which on a CPU encodes each text once across all experiments."""
+    encoder = flint.Encoder.from_pretrained(checkpoint, precision="auto", device=device, **settings)
+    if device == "cpu":
+        encoder.states = CachedStates(encoder.states, encoder.precision)
     return encoder
 
 

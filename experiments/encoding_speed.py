@@ -23,25 +23,24 @@ from flint_colbert.model.source import locate
 DOC_MAXLEN = 300
 
 
-def queries(device):
+def queries(checkpoint, device):
     texts = {32: dataset("scifact").queries.values(), 200: dataset("tomt-books").queries.values()}
-    checkpoint = str(locate(DEFAULT_CHECKPOINT))
     row("tokens", "encoder", "median ms", "against stock")
     for tokens, all_texts in texts.items():
         some = [text for text in all_texts if tokens == 32 or len(text.split()) > tokens][:15]
         stock = Checkpoint(checkpoint, ColBERTConfig(query_maxlen=tokens), verbose=0)
-        ways = {"stock": stock.queryFromText}
-        for precision in ("auto", "float32", "int8" if device == "cpu" else "float16"):
+        ways = {"stock": lambda text, stock=stock: stock.queryFromText(text).cpu()}
+        for precision in ("auto", "float32", "int8") if device == "cpu" else ("auto", "float32"):
             ours = flint.Encoder.from_pretrained(checkpoint, query_maxlen=tokens, precision=precision, device=device)
             ways[f"auto ({ours.precision})" if precision == "auto" else precision] = ours.encode_queries
         times = interleaved(ways, [[text] for text in some])
         for name, milliseconds in times.items():
-            row(tokens, name, f"{milliseconds:.1f}", f"{times['stock'] / milliseconds:.1f}")
+            row(tokens, name, f"{milliseconds:.2f}", f"{times['stock'] / milliseconds:.1f}")
 
 
-def indexing(count):
+def indexing(checkpoint, count):
     texts = [document.text for document in islice(dataset("scifact").documents(), count)]
-    checkpoint, seconds = str(locate(DEFAULT_CHECKPOINT)), {}
+    seconds = {}
     with tempfile.TemporaryDirectory() as root, Run().context(RunConfig(root=root, avoid_fork_if_possible=True)):
         stock, pooled = (kind(doc_maxlen=DOC_MAXLEN, nbits=2) for kind in (ColBERTConfig, flint.FlintConfig))
         for name, build in {
@@ -55,17 +54,19 @@ def indexing(count):
             seconds[name] = time.perf_counter() - started
     row(f"indexing {len(texts)} documents", "seconds", "against stock")
     for name, took in seconds.items():
-        row(name, f"{took:.0f}", f"{seconds['stock ColBERTv2'] / took:.1f}")
+        row(name, f"{took:.1f}", f"{seconds['stock ColBERTv2'] / took:.1f}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--documents", type=int, default=5183, help="how many of SciFact's to index")
+    parser.add_argument("--checkpoint", default=DEFAULT_CHECKPOINT)
     parser.add_argument("--device", default="cpu")
     given = parser.parse_args()
     if given.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     flint.register()
-    queries(given.device)
+    checkpoint = str(locate(given.checkpoint))
+    queries(checkpoint, given.device)
     if given.documents:
-        indexing(given.documents)
+        indexing(checkpoint, given.documents)

@@ -9,14 +9,12 @@ import argparse
 import contextlib
 import sys
 
-import torch
 from colbert import Checkpoint, Searcher
 from colbert.infra import ColBERTConfig
 from common import WORK, dataset, interleaved, row
 from synthetic import Corpus, overlap
 
 import flint_colbert as flint
-from flint_colbert.model.maxsim import score_all
 from flint_colbert.model.settings import DEFAULT_CHECKPOINT
 from flint_colbert.model.source import locate
 
@@ -46,11 +44,6 @@ def systems(corpus, model):
     return {(model, stack): work for stack, work in ways.items()}
 
 
-def exact(corpus, texts):
-    queries = corpus.encoder.encode(texts, "query")
-    return torch.cat([score_all(queries, block) for block in corpus.blocks()], dim=1).topk(10).indices.tolist()
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", type=int)
@@ -65,7 +58,9 @@ if __name__ == "__main__":
             ways |= systems(corpus, model)
         found = {key: [work(text) for text in texts] for key, work in ways.items()}
         times = interleaved(ways, texts)
-    wanted = {model: exact(corpus, texts) for model, corpus in corpora.items()}
+    wanted = {
+        model: corpus.best(corpus.encoder.encode(texts, "query"), 10).tolist() for model, corpus in corpora.items()
+    }
     row("model", f"stack, {len(texts)} queries", "median ms", "speed-up", "overlap with its exact top 10")
     for (model, stack), milliseconds in times.items():
         ratio = next(iter(times.values())) / milliseconds

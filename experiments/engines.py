@@ -60,10 +60,10 @@ class Peer:
         self.device, self.engine = job["device"], self.open(str(path), job["device"])
         record = path.with_name(f"{path.name}.json")
         if not record.exists():
-            started = time.process_time()
+            started = clock(self.device)
             self.create(list(torch.load(job["vectors"], mmap=True).float()), job["nbits"])
             size = sum(file.stat().st_size for file in path.rglob("*"))
-            record.write_text(json.dumps({"build_core_seconds": time.process_time() - started, "bytes": size}))
+            record.write_text(json.dumps({"build_seconds": clock(self.device) - started, "bytes": size}))
         self.built = json.loads(record.read_text())
 
     def search(self, queries, k, setting):
@@ -82,7 +82,7 @@ class FastPlaid(Peer):
         self.engine.create(documents, nbits=nbits)
 
     def options(self, queries):
-        return {"n_processes": torch.get_num_threads()} if queries > 1 else {}
+        return {"n_processes": torch.get_num_threads()} if queries > 1 and self.device == "cpu" else {}
 
     def settings(self, k):
         sweep = [(1, 256), (2, 1024), (4, 4096)] if k == 10 else [(1, 4 * k)]
@@ -110,6 +110,11 @@ class Warp(Peer):
 
 
 ENGINES = {"FLINT": Ours, "stock PLAID": Stock, "fast-plaid": FastPlaid, "xtr-warp-rs": Warp}
+
+
+def clock(device):
+    """Seconds of work: those of one core for a CPU, and those on the wall for a GPU."""
+    return time.process_time() if device == "cpu" else time.perf_counter()
 
 
 def peak_memory():

@@ -37,7 +37,7 @@ def job_for(corpus, device="cpu", ks=(10, 100, 1000), split="test"):
 def build_peers(corpus, python, device):
     job = job_for(corpus, device, ks=())
     if not Path(job["vectors"]).exists():
-        torch.save(torch.cat([block.half() for block in corpus.blocks()]), job["vectors"])
+        torch.save(torch.cat([block.half().cpu() for block in corpus.blocks()]), job["vectors"])
     names = [name for name, engine in ENGINES.items() if issubclass(engine, Peer)]
     for name in names:  # in a process of its own, so that the memory measured later is the search's
         run_engine(name, python, job)
@@ -75,11 +75,11 @@ def report(results):
             ratio = f"{run['p50'] / matching(ours, run)[0]['p50']:.1f}"
             row(name, run["kind"], run["k"], *times, run["overlap"], run["recall"], ratio)
     print()
-    row("engine", "our least speed-up at equal overlap", "build, core-seconds", "size MB", "search memory MB")
+    row("engine", "our least speed-up at equal overlap", "build s", "size MB", "search memory MB")
     for name, result in results.items():
         least = "" if result is ours else f"{min(speed_up(ours, run) for run in result['runs']):.1f}"
         megabytes = (round(result[key] / 1e6) for key in ("bytes", "peak_bytes"))
-        row(name, least, round(result["build_core_seconds"]), *megabytes)
+        row(name, least, round(result["build_seconds"]), *megabytes)
     print(f"\nOur build peaked at {ours['build_peak_bytes'] / 1e9:.1f} GB. Stock searched the same files.")
 
 
@@ -103,11 +103,10 @@ def plot(results, title, path):
 if __name__ == "__main__":
     parser = corpus_arguments(__doc__)
     parser.add_argument("--peers", help="the python of an environment with fast-plaid and xtr-warp-rs")
-    parser.add_argument("--device", default="cpu")
     parser.add_argument("--ks", type=int, nargs="*", default=[10, 100, 1000])
     parser.add_argument("--plot")
     given = parser.parse_args()
-    corpus = Corpus(given.size, given.checkpoint, given.vectors, given.nbits)
+    corpus = Corpus(given.size, given.checkpoint, given.vectors, given.nbits, given.device)
     results = benchmark(corpus, given.peers, given.device, given.ks)
     (WORK / f"search-{corpus.path.name}.json").write_text(json.dumps(results))
     report(results)

@@ -8,7 +8,6 @@ A made document takes 8 vectors from each of 4 real ones, and blends each with a
 
 import argparse
 import json
-import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,13 +15,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from common import WORK, colbertv2, dataset
-from engines import peak_memory
+from engines import clock, peak_memory
+from pandas.util import hash_array
 from torch.nn.functional import normalize
 
 from flint_colbert.data.collection import read_documents
 from flint_colbert.index.build import Builder
 from flint_colbert.index.info import sizes
-from flint_colbert.model.maxsim import score_all
+from flint_colbert.model.maxsim import maxsim, stack
 from flint_colbert.model.settings import DEFAULT_CHECKPOINT, DEFAULT_MAXLEN
 
 REAL = ("scifact", "nfcorpus", "tomt-books")
@@ -44,6 +44,7 @@ class Corpus:
     checkpoint: str = DEFAULT_CHECKPOINT
     vectors: int = 32
     nbits: int = 2
+    device: str = "cpu"
 
     @property
     def model(self):
@@ -55,11 +56,11 @@ class Corpus:
 
     @cached_property
     def encoder(self):
-        return colbertv2(self.checkpoint, vectors=self.vectors)
+        return colbertv2(self.checkpoint, self.device, vectors=self.vectors)
 
     @cached_property
     def real(self):
-        return cached(f"real-{self.model}", self._encode_real)
+        return cached(f"real-{self.model}", self._encode_real).to(self.device)
 
     def _encode_real(self):
         """Every model pools the states of 512 tokens, so a ConstBERT's 250 have seen the text after them."""
@@ -76,12 +77,12 @@ class Corpus:
     def documents(self, numbers):
         """float32 [documents, vectors, dim]. Each follows from its number alone."""
         count, vectors, _ = self.real.shape
-        own, blended = np.empty((2, len(numbers), vectors), np.int64)
-        for n, number in enumerate(numbers):
-            chance = np.random.default_rng(number)
-            parents = chance.integers(count, size=PARENTS) if number >= count else np.array([number])
-            own[n] = parents.repeat(vectors // len(parents)) * vectors + chance.permutation(vectors)
-            blended[n] = chance.integers(count * vectors, size=vectors) if number >= count else own[n]
+        numbers = np.array(numbers)[:, None]
+        draws = (hash_array((numbers * 256 + np.arange(PARENTS + 2 * vectors)).ravel()) >> 1).astype(np.int64)
+        parents, order, others = np.split(draws.reshape(len(numbers), -1), [PARENTS, PARENTS + vectors], axis=1)
+        parents = np.where(numbers < count, numbers, parents % count)
+        own = parents.repeat(vectors // PARENTS, axis=1) * vectors + order.argsort(axis=1)
+        blended = np.where(numbers < count, own, others % (count * vectors))
         own, blended = (self.real.flatten(0, 1)[torch.from_numpy(places)].float() for places in (own, blended))
         return normalize(own.add_(blended, alpha=BLEND), dim=-1)
 
@@ -100,22 +101,25 @@ class Corpus:
         """The best 1,000 documents for each query, by MaxSim over uncompressed vectors."""
 
         def rank():
-            queries = self.queries(kind, split)
-            return torch.cat([score_all(queries, block) for block in self.blocks()], dim=1).topk(1000).indices
+            return self.best(self.queries(kind, split), 1000)
 
         return cached(f"exact-{self.model}-{self.size}-{kind}-{split}", rank).tolist()
+
+    def best(self, queries, k):
+        stacked = stack(queries, "query").to(self.device)
+        return torch.cat([maxsim(stacked, block) for block in self.blocks()], dim=1).topk(k).indices.cpu()
 
     def build(self):
         """Build the index unless it is there, and return what that took."""
         record = self.path.with_name(f"{self.path.name}.json")
         if not record.exists():
             builder = Builder(
-                self.encoder, self.nbits, encode=lambda texts, _: list(self.documents([*map(int, texts)]))
+                self.encoder, self.nbits, encode=lambda texts, _: list(self.documents([*map(int, texts)]).cpu())
             )
             self.documents([0])
-            started = time.process_time()
+            started = clock(self.device)
             builder.build(self.path, read_documents(map(str, range(self.size))), overwrite=True)
-            took = {"build_core_seconds": time.process_time() - started, "build_peak_bytes": peak_memory()}
+            took = {"build_seconds": clock(self.device) - started, "build_peak_bytes": peak_memory()}
             record.write_text(json.dumps({**took, "bytes": sizes(self.path)["index_bytes"]}))
         return json.loads(record.read_text())
 
@@ -133,6 +137,7 @@ def corpus_arguments(description):
     parser.add_argument("--checkpoint", default=DEFAULT_CHECKPOINT)
     parser.add_argument("--vectors", type=int, default=32)
     parser.add_argument("--nbits", type=int, default=2)
+    parser.add_argument("--device", default="cpu")
     return parser
 
 

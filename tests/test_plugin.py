@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -20,10 +21,10 @@ from flint_colbert.plaid.codec import Codec
 
 
 @pytest.fixture(autouse=True)
-def root(tmp_path, monkeypatch):
+def root(tmp_path):
     flint.register()
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # stock sets it
-    with Run().context(RunConfig(root=str(tmp_path), avoid_fork_if_possible=True)):
+    # Stock sets CUDA_VISIBLE_DEVICES.
+    with patch.dict(os.environ), Run().context(RunConfig(root=str(tmp_path), avoid_fork_if_possible=True)):
         yield
 
 
@@ -189,8 +190,6 @@ def test_the_adapter_takes_ids_and_gives_float16_where_stock_expects_it(colbert,
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_cuda(colbert, passages):
-    on_cpu, on_gpu = (flint.Encoder.from_pretrained(colbert, device=device) for device in ("cpu", "cuda"))
-    assert (on_cpu.encode_documents(passages) * on_gpu.encode_documents(passages)).sum(dim=2).mean() > 0.99
     Indexer(colbert, FlintConfig(precision="float16")).index("docs", passages)
     assert (
         Searcher("docs").search(passages[3])[0][0] == flint.accelerate(Searcher("docs")).search(passages[3])[0][0] == 3

@@ -77,21 +77,25 @@ def test_damaged_codes_never_reach_a_kernel():
         replace(vectors)
 
 
+def kernel_tests(chosen, environment):
+    return tiny.python(
+        "-m", "pytest", "-n0", Path(__file__).with_name("test_kernels.py"), "-k", chosen, env=environment
+    )
+
+
 @pytest.mark.parametrize(("cpu", "features"), [("generic", ""), ("haswell", "+avx,+avx2,+fma,+f16c")])
 def test_the_kernels_for_other_cpus(cpu, features):
     if platform.machine() != "x86_64" or (features and "avx2" not in cpu_features()):
         pytest.skip(f"this CPU cannot run code for {cpu}")
     environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
-    result = tiny.python(
-        "-m", "pytest", Path(__file__).with_name("test_kernels.py"), "-k", "cpu and not spread", env=environment
-    )
+    result = kernel_tests("cpu and not spread", environment)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_the_gpu_kernels_in_tritons_interpreter():
     pytest.importorskip("triton")
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
-    result = tiny.python("-m", "pytest", Path(__file__).with_name("test_kernels.py"), "-k", "triton", env=environment)
+    result = kernel_tests("triton", environment)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr
 
 
@@ -102,8 +106,9 @@ def test_the_gpu_kernels_compile(capability):
 
     from flint_colbert.search import gpu_kernels
 
-    constants = {"dim": 128, "padded": 128, "per_byte": 4}
-    kinds = {"query": "*fp32", "lanes": "i32", "scale": "fp32", "count": "i32", "centroids": "*fp16", "table": "*u8"}
+    constants = {"dim": 128, "padded": 128, "per_byte": 4, **gpu_kernels.ESTIMATING}
+    kinds = {"query": "*fp32", "lanes": "i32", "scale": "fp32", "count": "i32", "size": "i32"}
+    kinds |= {"centroids": "*fp16", "table": "*u8"}
     kinds |= {"rows": "*i32", "offsets": "*i64", "codes": "*i32", "residuals": "*u8", "byte_values": "*fp32"}
     for name, out in {"centroid_levels": None, "estimates": "*i32", "scores": "*fp32"}.items():
         kernel = getattr(gpu_kernels, name)

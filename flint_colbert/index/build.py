@@ -120,7 +120,7 @@ class Builder:
                     parts = []
                     for block in self._blocks(np.arange(start, end)):
                         vectors, lengths = spool.get(block, advance)
-                        parts.append(Chunk(*codec.compress(vectors), lengths))
+                        parts.append(Chunk(*codec.compress(self._placed(vectors)), lengths))
                         advance(len(block) / 20)
                     codes, residuals, all_lengths = zip(*parts, strict=True)
                     chunk = Chunk(torch.cat(codes), torch.cat(residuals), np.concatenate(all_lengths))
@@ -142,7 +142,10 @@ class Builder:
         sample = sample[torch.from_numpy(np.random.default_rng(0).permutation(sampled))]
         if centroids >= _SLOW_CENTROIDS:
             note(f"Finding {centroids:,} centroids")
-        return Codec.train(sample, centroids, self.nbits, self.kmeans_iterations)
+        return Codec.train(self._placed(sample), centroids, self.nbits, self.kmeans_iterations)
+
+    def _placed(self, vectors: torch.Tensor) -> torch.Tensor:
+        return vectors.to(self.encoder.device) if self.encoder.device.type == "cuda" else vectors
 
     def _blocks(self, rows: np.ndarray) -> Iterator[list[int]]:
         size = _BLOCK.get(self.encoder.device.type, _BLOCK["other"])

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 # Cosines are rounded to whole multiples of 1 / _ONE. Two tokens that cover only each other tie exactly;
 # in whole numbers the tie stays exact and the earlier token wins, where in floats rounding would decide.
 _ONE = 1 << 20
+_FEW = 8  # texts that the CPU picks for in less time than a GPU takes to launch its steps
 
 
 def pool_anchors(texts: list[Tensor], vectors: int) -> list[Tensor]:
@@ -25,8 +26,8 @@ def _merge(texts: list[Tensor], vectors: int) -> Tensor:
     with torch.autocast(tokens.device.type, enabled=False):
         cosines = (tokens.detach() @ tokens.detach().mT).mul_(_ONE).round_().int()
         cosines.diagonal(dim1=1, dim2=2).fill_(_ONE)
-        if tokens.is_cpu:
-            picks = torch.from_numpy(pick_lazily(cosines.numpy(), lengths.numpy(), vectors))
+        if tokens.is_cpu or len(texts) <= _FEW:
+            picks = torch.from_numpy(pick_lazily(cosines.cpu().numpy(), lengths.numpy(), vectors)).to(tokens.device)
         else:
             picks = pick(cosines, lengths.to(tokens.device), vectors)
         groups = cosines.take_along_dim(picks[:, :, None], dim=1).argmax(dim=1)

@@ -111,12 +111,14 @@ class Encoder:
 
     def encode_tokens(self, tokens: Tokens, side: Side) -> list[Tensor]:
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            states = self.states(tokens).float()
-            if states.is_cpu:
+            on_cpu = self.device.type == "cpu"
+            if on_cpu or side == "query":
                 # BLAS rounds by the shape of the batch, and an anchor pick can turn on the last bit.
-                return [self.network.pool(one[None], tokens.row(n), side)[0] for n, one in enumerate(states)]
-            vectors = self.network.pool(states, tokens, side)
-            return list(torch.cat(vectors).cpu().split([len(text) for text in vectors]))
+                states = self.states(tokens) if on_cpu else self._runtime.steadily(tokens)
+                vectors = [self.network.pool(one[None].float(), tokens.row(n), side)[0] for n, one in enumerate(states)]
+            else:
+                vectors = self.network.pool(self.states(tokens).float(), tokens, side)
+            return vectors if on_cpu else list(torch.cat(vectors).cpu().split([len(text) for text in vectors]))
 
     def _stacked(self, texts: Iterable[str], side: Side) -> Tensor:
         if vectors := self.encode(texts, side):

@@ -1,10 +1,13 @@
 """A backbone made ready for inference on one device, at one precision."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from flint_colbert.errors import FlintError, first_line, require_choice
-from flint_colbert.model.attention import replace_attention
+from flint_colbert.model.bert import LeanBert
+from flint_colbert.model.graphs import Graphs
 from flint_colbert.model.int8 import quantise_linear_layers
 from flint_colbert.model.network import Architecture, Network, run_backbone
 from flint_colbert.model.products import HAS_ONEDNN, pack_linear_layers
@@ -21,6 +24,7 @@ _CALIBRATION = (
 _TRIAL = "which novel has a lighthouse keeper who writes to his sister about migrating birds"
 # A CPU is fastest while a batch's activations stay in its cache.
 _BATCH_TOKENS = {"cpu": 1280, "other": 32768}
+_STEADY_TOKENS = 256  # a GPU encodes this many in about the time of one short query
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -87,19 +91,27 @@ class Runtime:
             if not (self._vectors(_TRIAL) * exact).sum(dim=-1).mean() >= _LEAST_INT8_COSINE:
                 self._load("float32")
         pack_linear_layers(self._backbone)
+        run = partial(run_backbone, self._backbone)
+        self._small = Graphs(run, device) if device.type == "cuda" and isinstance(self._backbone, LeanBert) else run
 
     def __call__(self, tokens: Tokens) -> Tensor:
         return run_backbone(self._backbone, tokens)
 
+    def steadily(self, tokens: Tokens) -> Tensor:
+        """The same on a GPU, whose kernels round by the shape of a batch: each width is run in one small shape."""
+        count, width = tokens.ids.shape
+        rows = max(1, _STEADY_TOKENS // width)
+        filled = torch.arange(count + -count % rows, device=self._device).clamp_(max=count - 1)
+        batches = (Tokens(*(tensor[some] for tensor in tokens)) for some in filled.split(rows))
+        return torch.cat([self._small(batch) for batch in batches])[:count]
+
     def _load(self, precision: str) -> None:
         architecture, dtype = self._network.architecture, getattr(torch, precision)
-        rearranged = self._device.type == "cpu" and architecture.config.model_type == "bert"
-        attention = "eager" if rearranged else choose_attention(precision, architecture.window, self._device)
-        self._backbone = architecture.build(attention)
+        self._backbone = architecture.build(choose_attention(precision, architecture.window, self._device))
         weights = {name: weight.to(self._device, dtype) for name, weight in self._network.backbone.state_dict().items()}
         self._backbone.load_state_dict(weights, assign=True)
-        if rearranged:
-            replace_attention(self._backbone)
+        if architecture.config.model_type == "bert":
+            self._backbone = LeanBert(self._backbone)
         self._backbone.to(self._device).eval().requires_grad_(False)
         self.precision = precision
 

@@ -43,12 +43,12 @@ class Codec:
 
     @classmethod
     def train(cls, sample: Tensor, centroids: int, nbits: int, iterations: int = 4) -> "Codec":
-        """sample: unit vectors [n, dim], in random order."""
+        """sample: unit vectors [n, dim], in random order, on the device that is to do the work."""
         count = min(centroids, len(sample))
         centres = find_centroids(sample[: count * POINTS_PER_CENTROID], count, iterations).half()
         centres = centres.repeat(math.ceil(_FEWEST_CENTROIDS / count), 1)
         tail = sample[-_HELD_OUT:].float()
-        residuals = tail - centres[nearest(tail, centres)].float()
+        residuals = tail.cpu() - centres[nearest(tail, centres)].float()
         return cls(centres, *_buckets(residuals.flatten(), 2**nbits))
 
     @property
@@ -67,9 +67,9 @@ class Codec:
 
     def compress(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """vectors: [n, dim]; returns int32 codes [n] and uint8 residuals [n, dim * nbits / 8]."""
-        codes, packed = self._assign(vectors), []
+        codes, packed = nearest(vectors, self.centroids) if vectors.is_cuda else self._assign(vectors), []
         for some, their_codes in zip(vectors.split(_ROWS_AT_ONCE), codes.split(_ROWS_AT_ONCE), strict=True):
-            residuals = (some.float() - self.centroids.index_select(0, their_codes)).numpy()
+            residuals = (some.cpu().float() - self.centroids.index_select(0, their_codes)).numpy()
             fields = self._stored_bits << self._shifts[:, None]
             packed.append(torch.from_numpy(_pack(residuals, self.cutoffs.numpy(), fields.numpy())))
         return codes.int(), torch.cat(packed)

@@ -18,13 +18,13 @@ _MANY_CENTROIDS = 16_384
 
 
 def find_centroids(points: Tensor, count: int, iterations: int) -> Tensor:
-    """points: [n, dim] in random order, with n >= count; returns unit centroids [count, dim].
+    """points: [n, dim] in random order, with n >= count; returns unit centroids [count, dim] on the CPU.
 
-    k-means costs points times centroids, so many centroids are found region by region,
+    k-means costs points times centroids, so on a CPU many centroids are found region by region,
     and one pass over all the points then mends the borders.
     """
     regions = count // _CENTROIDS_IN_A_REGION
-    if regions < 8 or torch.cuda.is_available():
+    if regions < 8 or points.is_cuda:
         return normalize(kmeans(points, count, iterations), dim=1)
     homes = nearest(points, find_centroids(points[: 256 * regions], regions, 2 * iterations))
     sizes = torch.bincount(homes, minlength=regions)
@@ -39,8 +39,8 @@ def find_centroids(points: Tensor, count: int, iterations: int) -> Tensor:
 
 
 def assigner(centroids: Tensor) -> Callable[[Tensor], Tensor]:
-    """A function from vectors [n, dim] to their centroids' numbers."""
-    if len(centroids) < _MANY_CENTROIDS or torch.cuda.is_available():
+    """A function from vectors [n, dim] on the CPU to their centroids' numbers."""
+    if len(centroids) < _MANY_CENTROIDS:
         return partial(nearest, centroids=centroids)
     return Regions(centroids, normalize(kmeans(centroids, len(centroids) // _CENTROIDS_IN_A_REGION, 8), dim=1))
 
@@ -50,9 +50,8 @@ def kmeans(points: Tensor, count: int, iterations: int) -> Tensor:
     data = points.detach().cpu().float().contiguous().numpy()
     if importlib.util.find_spec("faiss"):
         faiss = importlib.import_module("faiss")
-        on_gpu = torch.cuda.is_available() and faiss.get_num_gpus() > 0
-        # faiss-cpu on a machine with a GPU would leave the GPU idle.
-        if on_gpu or not torch.cuda.is_available():
+        on_gpu = points.is_cuda and faiss.get_num_gpus() > 0
+        if on_gpu == points.is_cuda:  # faiss-cpu would leave a GPU idle
             options = {"niter": iterations, "seed": _SEED, "gpu": on_gpu, "min_points_per_centroid": 1}
             model = faiss.Kmeans(data.shape[1], count, **options)
             model.train(data)
@@ -61,10 +60,10 @@ def kmeans(points: Tensor, count: int, iterations: int) -> Tensor:
 
     # fastkmeans seeds the global generators, which are the caller's.
     numpy_state = np.random.get_state()
-    with torch.random.fork_rng():
-        rows = 51_200 if torch.cuda.is_available() else 1024
+    device, rows = (points.device, 51_200) if points.is_cuda else ("cpu", 1024)
+    with torch.random.fork_rng(), torch.cuda.device(points.get_device() if points.is_cuda else -1):
         model = FastKMeans(
-            data.shape[1], count, iterations, gpu=torch.cuda.is_available(), seed=_SEED, chunk_size_data=rows
+            data.shape[1], count, iterations, gpu=points.is_cuda, device=device, seed=_SEED, chunk_size_data=rows
         )
         model.train(data)
     np.random.set_state(numpy_state)

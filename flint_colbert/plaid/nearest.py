@@ -12,10 +12,10 @@ _MOST_REGIONS, _MARGIN = 12, 0.1
 
 
 def nearest(vectors: Tensor, centroids: Tensor) -> Tensor:
-    """For each of vectors [n, dim], the centroid with the largest dot product."""
-    if torch.cuda.is_available():
-        across, rows = centroids.cuda().half().T, max(1, (1 << 28) // len(centroids))
-        return torch.cat([(some.cuda().half() @ across).argmax(dim=1) for some in vectors.split(rows)]).cpu()
+    """For each of vectors [n, dim], the centroid with the largest dot product. The result is on the CPU."""
+    if vectors.is_cuda:
+        across, rows = centroids.to(vectors.device, torch.half).T, max(1, (1 << 28) // len(centroids))
+        return torch.cat([(some.half() @ across).argmax(dim=1) for some in vectors.split(rows)]).cpu()
     centroids, rows = centroids.float(), max(128, (1 << 21) // len(centroids))
     products = (dot_products(some.float(), centroids).numpy() for some in vectors.split(rows))
     return torch.from_numpy(np.concatenate([some.argmax(axis=1) for some in products]))  # faster than torch's

@@ -15,7 +15,7 @@ from flint_colbert.search.candidates import BLOCK, STEPS_PER_UNIT
 
 
 class GpuIndex:
-    scan_vectors = 8_000_000
+    scan_vectors = 64_000_000
 
     def __init__(self, vectors: PackedVectors, device: torch.device) -> None:
         codec, self.device = vectors.codec, device
@@ -25,9 +25,19 @@ class GpuIndex:
         self.centroids, self.byte_values = self.place(codec.centroids), self.place(codec.byte_values)
         self.ivf, self.ivf_starts = self.place(vectors.ivf), self.place(starts(vectors.ivf_lengths.numpy()))
         self.shape = {"dim": codec.dim, "padded": max(16, next_power_of_2(codec.dim))}
+        self._all_rows = np.empty(0), self.codes[:0]
 
     def place(self, values: Tensor | np.ndarray) -> Tensor:
         return torch.as_tensor(values, device=self.device).contiguous()
+
+    def place_rows(self, rows: np.ndarray) -> Tensor:
+        """The longest array stays on the GPU, since a scorer offers that same one at every search."""
+        known, placed = self._all_rows
+        if rows is not known:
+            placed = self.place(rows)
+            if len(rows) >= len(known):
+                self._all_rows = rows, placed
+        return placed
 
     def workers(self) -> int:
         return 1
@@ -70,8 +80,9 @@ class GpuSteps:
 
     def shortlist(self, rows: np.ndarray, count: int) -> np.ndarray:
         index, out = self._index, self._index.codes.new_empty(self._blocks, len(rows))
-        kernels.estimates[len(rows), self._blocks](
-            self.levels, len(index.centroids), index.place(rows), index.offsets, index.codes, out, num_warps=1
+        given = self.levels, len(index.centroids), index.place_rows(rows), len(rows), index.offsets, index.codes
+        kernels.estimates[cdiv(len(rows), kernels.ESTIMATING["together"]), self._blocks](
+            *given, out, **kernels.ESTIMATING
         )
         return rows[np.sort(_best_positions(out.sum(dim=0), count).cpu().numpy())]
 
@@ -87,4 +98,5 @@ class GpuSteps:
 def _best_positions(values: Tensor, count: int) -> Tensor:
     """Along the last axis. Earlier ones win ties, which `topk` alone does not promise."""
     size = values.shape[-1]
-    return (values.long() * size - torch.arange(size, device=values.device)).topk(min(count, size)).indices
+    keys = torch.arange(0, -size, -1, device=values.device).add(values, alpha=size)
+    return keys.topk(min(count, size), sorted=False).indices

@@ -7,6 +7,7 @@ from triton.language import constexpr, tensor
 from flint_colbert.search import candidates
 
 CENTROIDS_AT_ONCE = 128
+ESTIMATING = {"together": 16, "tile": 4}  # rows in one program, and vectors of each at a time
 
 _LANES = constexpr(candidates.BLOCK)
 _TILE = constexpr(32)  # document vectors at a time
@@ -37,20 +38,24 @@ def centroid_levels(
     tl.store(table + at, levels.to(tl.int32).to(tl.uint8), cell[:, None] < count)
 
 
-@triton.jit
-def estimates(table: tensor, count: int, rows: tensor, offsets: tensor, codes: tensor, out: tensor) -> None:
-    """The grid is [rows, blocks of the query]. out: int32 [blocks, rows], to be summed over the blocks."""
-    number, block = tl.program_id(0), tl.program_id(1)
+@triton.jit(do_not_specialize=["size"])
+def estimates(
+    table: tensor, count: int, rows: tensor, size: int, offsets: tensor, codes: tensor, out: tensor,
+    together: constexpr, tile: constexpr,
+) -> None:  # fmt: skip
+    """The grid is [rows / together, blocks of the query]. out: int32 [blocks, rows], to be summed over the blocks."""
+    # Past either end the last row or vector repeats, which changes no result.
+    number, block = tl.minimum(tl.program_id(0) * together + tl.arange(0, together), size - 1), tl.program_id(1)
     row = tl.load(rows + number)
-    start, end = tl.load(offsets + row), tl.load(offsets + row + 1)
-    best = tl.zeros([_LANES], tl.int32)
-    while start < end:
-        # Past the end the last vector repeats, which changes no maximum.
-        code = tl.load(codes + tl.minimum(start + tl.arange(0, _TILE), end - 1))
-        levels = tl.load(table + (block * count + code[:, None]) * _LANES + tl.arange(0, _LANES)[None, :])
-        best = tl.maximum(best, tl.max(levels.to(tl.int32), axis=0))
-        start += _TILE
-    tl.store(out + block * tl.num_programs(0) + number, tl.sum(best))
+    start = tl.load(offsets + row)
+    length = (tl.load(offsets + row + 1) - start).to(tl.int32)
+    table += block * count * _LANES
+    best, done, longest = tl.zeros([together, tile, _LANES], tl.uint8), 0, tl.max(length)
+    while done < longest:
+        code = tl.load(codes + start[:, None] + tl.minimum(done + tl.arange(0, tile)[None, :], length[:, None] - 1))
+        best = tl.maximum(best, tl.load(table + code[:, :, None] * _LANES + tl.arange(0, _LANES)[None, None, :]))
+        done += tile
+    tl.store(out + block * size + number, tl.sum(tl.max(best.to(tl.int32), axis=1), axis=1))
 
 
 @triton.jit(do_not_specialize=["lanes"])
