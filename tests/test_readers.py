@@ -67,7 +67,7 @@ def test_quotes_in_colberts_format_are_text(tmp_path):
         ("c.tsv", "\n\n", "is empty"),
         ("c.tsv", "id\ttext\n", "is empty"),
         ("c.tsv", "a\tcafé\n".encode("latin-1"), "not UTF-8"),
-        ("c.tsv.gz", gzip.compress(b"a\tb\n" * 99)[:-9], "not a whole gzip"),
+        ("c.tsv.gz", gzip.compress(b"a\tb\n" * 99, mtime=0)[:-9], "not a whole gzip"),
         ("c.csv", "id,text\na,one, two\n", "line 2"),
         ("c.tsv", "Monthly report\t\n0\tone\n", "line 1: one cell is filled"),
         ("c.csv", "a,one, two\n", "cannot tell"),
