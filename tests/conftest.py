@@ -1,10 +1,21 @@
 import json
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # each worker has a core; idle OpenMP threads would spin on the other's
 
 import pytest
 import tiny
+import torch
 
 import flint_colbert as flint
 from flint_colbert.cli.main import run
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

@@ -32,7 +32,7 @@ def random_index(rows=300, lengths=(32, 33), dim=128, nbits=2, centroids=200):
 
 
 @pytest.fixture(params=["cpu", "cpu, spread", "triton"])
-def steps(request):
+def steps(request, two_threads):
     """Makes the steps of one search on each back end."""
     if request.param != "triton":
         return lambda vectors, query: CpuIndex(vectors).steps(query.numpy(), request.param != "cpu")

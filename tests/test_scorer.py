@@ -48,7 +48,7 @@ def test_a_filter_gives_every_hit_that_it_allows(large, allowed):
     assert set(rows) <= set(allowed) and len(set(rows)) == len(rows) == min(10, len(set(allowed)))
 
 
-def test_threads_get_what_one_gets(large):
+def test_threads_get_what_one_gets(large, two_threads):
     queries = unit(48, 32, 32)
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(lambda query: large.search(query, 10)[0].tolist(), queries))
