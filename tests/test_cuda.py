@@ -1,5 +1,6 @@
 """What only a GPU can show. Where there is one, the other tests run on it too."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -45,6 +46,26 @@ def test_a_gpu_finds_what_a_cpu_does(scanned):
         scorer.search(query, 10, effort=Effort(1, 30_000)) for query in [unit(32, 128)] for scorer in (on_gpu, on_cpu)
     )
     assert rows.tolist() == wanted.tolist() and scores == pytest.approx(exact, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("pooler", "precision"), [("latent", "float16"), ("constbert", "bfloat16"), ("tokens", "auto")]
+)
+def test_a_gpu_trains(beir, tmp_path, pooler, precision):
+    bare, out = tiny.save(tmp_path / "bare", tiny.backbone(), {}), tmp_path / "model"
+    recipe = {"pooler": pooler, "precision": precision, "dim": tiny.DIM, "ways": 1, "batch": 8, "steps": 60}
+    recipe |= {"backbone": bare, "lr": 3e-3, "pooler_lr": 3e-3, "dropout": 0, "validate_every": 10, "save_every": 30}
+    result = tiny.python("-m", "flint_colbert", "train", beir, out, *(f"--set={k}={v}" for k, v in recipe.items()))
+    assert result.returncode == 0, result.stderr
+    first, *_, last = json.loads((out / "training.json").read_text())["validation"]
+    assert last["training_loss"] < first["training_loss"]
+
+
+def test_more_processes_than_gpus_are_refused(cli, beir):
+    processes = torch.cuda.device_count() + 1
+    assert "needs a GPU" in cli(
+        "train", beir, "model", f"--set=batch={processes}", "--processes", processes, fails=True
+    )
 
 
 def test_asking_for_the_cpu_leaves_the_gpu_alone(colbert, passages, tmp_path):

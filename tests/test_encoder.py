@@ -91,6 +91,14 @@ def test_threads_get_what_one_gets(encoder):
     torch.testing.assert_close(together, [encoder.encode([text], side)[0] for text, side in jobs])
 
 
+def test_loading_leaves_the_layers_of_other_threads_alone(colbert):
+    with ThreadPoolExecutor(4) as pool:
+        loads = [pool.submit(lambda: Encoder.from_pretrained(colbert).encode_queries(["bap"])) for _ in range(8)]
+        while not all(load.done() for load in loads):
+            assert not torch.nn.Linear(2, 2).weight.is_meta
+    assert all(torch.equal(load.result(), loads[0].result()) for load in loads)
+
+
 def test_half_precision_stays_close(colbert):
     full, half = (Encoder.from_pretrained(colbert, vectors="all", precision=p) for p in ("float32", "bfloat16"))
     cosines = (full.encode_queries(tiny.texts(1)) * half.encode_queries(tiny.texts(1))).sum(dim=2)

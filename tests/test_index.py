@@ -18,7 +18,7 @@ def contents(folder):
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(store, "CHUNK_DOCUMENTS", 50)
-    monkeypatch.setitem(build._BLOCK, "cpu", 16)
+    monkeypatch.setattr(build, "_BLOCK", {"cpu": 16, "other": 16})
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ from flint_colbert import FlintConfig, FlintError
 from flint_colbert.plaid import files
 from flint_colbert.plaid.codec import Codec
 
+SCORE_ERROR = 0.05 if tiny.ON_GPU else 1e-3  # on a GPU, stock scores in float16
+
 
 @pytest.fixture(autouse=True)
 def root(tmp_path):
@@ -55,7 +57,9 @@ def test_both_builders_write_the_same_vectors_and_open_each_others_index(searche
         assert (ours.path / name).read_bytes() == Path(searcher.index, name).read_bytes()
     pids, _, scores = Searcher(str(ours.path)).search(passages[7], k=3)
     hits = flint.Index.open(searcher.index).search(passages[7], k=3)
-    assert pids == [int(hit.id) for hit in hits] and scores == pytest.approx([hit.score for hit in hits], abs=1e-3)
+    assert pids == [int(hit.id) for hit in hits] and scores == pytest.approx(
+        [hit.score for hit in hits], abs=SCORE_ERROR
+    )
 
 
 @pytest.mark.parametrize("nbits", [1, 2, 4, 8])
@@ -64,16 +68,19 @@ def test_our_codec_is_stocks(nbits):
     ours = Codec.train(vectors, 16, nbits)
     stock = ResidualCodec(ColBERTConfig(nbits=nbits), ours.centroids, 0.0, ours.cutoffs, ours.weights)
     theirs, (codes, residuals) = stock.compress(vectors), ours.compress(vectors)
-    assert torch.equal(theirs.codes, codes) and torch.equal(theirs.residuals, residuals)
-    torch.testing.assert_close(ours.decompress(codes, residuals), stock.decompress(theirs))
+    assert torch.equal(theirs.codes, codes)
+    assert (theirs.residuals != residuals).float().mean() <= (0.05 if tiny.ON_GPU else 0)
+    torch.testing.assert_close(ours.decompress(codes, theirs.residuals), stock.decompress(theirs), **tiny.AS_STOCK)
 
 
 def test_a_plain_checkpoint_and_config_stay_token_level_and_equal_our_baseline(colbert):
     stock, texts = Checkpoint(colbert, ColBERTConfig(checkpoint=colbert), verbose=0), tiny.texts(5, 3, 25)
     ours = flint.Encoder.from_pretrained(colbert, vectors="all")
     assert type(stock) is Checkpoint
-    torch.testing.assert_close(stock.queryFromText(texts), ours.encode_queries(texts))
-    torch.testing.assert_close(stock.docFromText(texts, keep_dims=False), ours.encode(texts, "document"))
+    torch.testing.assert_close(stock.queryFromText(texts), ours.encode_queries(texts), **tiny.AS_STOCK)
+    torch.testing.assert_close(
+        stock.docFromText(texts, keep_dims=False), ours.encode(texts, "document"), **tiny.AS_STOCK
+    )
 
 
 def test_swapping_the_checkpoints_name_is_enough(colbert, passages, tmp_path):
@@ -156,10 +163,10 @@ def test_reuse_and_resume_refuse_another_collection(searcher, colbert, passages,
 def test_the_whole_query_counts_unless_it_is_cut_on_purpose(searcher, encoder):
     texts = tiny.texts(2, 200, 300)
     whole = encoder.encode_queries(texts)
-    torch.testing.assert_close(searcher.encode(texts), whole)
+    torch.testing.assert_close(searcher.encode(texts).cpu(), whole)
     searcher.configure(query_maxlen=40)
-    torch.testing.assert_close(searcher.encode(texts[0])[0], encoder.encode([texts[0][: 37 * 4]], "query")[0])
-    torch.testing.assert_close(searcher.encode(texts, full_length_search=True), whole)
+    torch.testing.assert_close(searcher.encode(texts[0])[0].cpu(), encoder.encode([texts[0][: 37 * 4]], "query")[0])
+    torch.testing.assert_close(searcher.encode(texts, full_length_search=True).cpu(), whole)
 
 
 def test_candidates_come_from_all_v_vectors(colbert, passages):
@@ -180,15 +187,15 @@ def test_the_adapter_takes_ids_and_gives_float16_where_stock_expects_it(colbert,
     checkpoint = Checkpoint(colbert, FlintConfig())
     texts = ["bap", passages[0], "dor kus"]
     torch.testing.assert_close(
-        checkpoint.query(*checkpoint.query_tokenizer.tensorize(texts)), encoder.encode_queries(texts)
+        checkpoint.query(*checkpoint.query_tokenizer.tensorize(texts)).cpu(), encoder.encode_queries(texts)
     )
     checkpoint.use_gpu = True
     vectors, mask = checkpoint.doc(*checkpoint.doc_tokenizer.tensorize(texts), keep_dims="return_mask")
-    torch.testing.assert_close(vectors, encoder.encode_documents(texts).half())
+    torch.testing.assert_close(vectors.cpu(), encoder.encode_documents(texts).half())
     assert mask.all() and CollectionEncoder(FlintConfig(), checkpoint).encode_passages(texts)[0].dtype == torch.float16
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.skipif(not tiny.ON_GPU, reason="needs a GPU")
 def test_on_cuda(colbert, passages):
     Indexer(colbert, FlintConfig(precision="float16")).index("docs", passages)
     assert (
@@ -220,7 +227,7 @@ def test_accelerate_changes_one_searcher_and_agrees_with_stock(searcher, passage
     (pids, ranks, scores), (stock_pids, stock_ranks, stock_scores) = (
         s.search(passages[0], k=5) for s in (fast, searcher)
     )
-    assert (pids, ranks) == (stock_pids, stock_ranks) and scores == pytest.approx(stock_scores, abs=1e-3)
+    assert (pids, ranks) == (stock_pids, stock_ranks) and scores == pytest.approx(stock_scores, abs=SCORE_ERROR)
     assert [len(fast.search("bap", k=k)[0]) for k in (10, 1000)] == [10, 120]
     assert fast.search("bap", pids=[5, 5, 5])[0] == [5]
     assert sorted(fast.search("bap", filter_fn=lambda pids: pids[pids % 50 == 0])[0]) == [0, 50, 100]
@@ -234,7 +241,7 @@ def test_an_index_that_stock_built_can_be_accelerated_but_not_searched_with_flin
     path = Indexer(colbert, ColBERTConfig(nbits=2)).index("plain", passages[:60])
     assert len(lengths(path)) > 1 and "flint" not in files.read_metadata(Path(path))
     stock, fast = Searcher("plain"), flint.accelerate(Searcher("plain"))
-    assert fast.search(passages[3], k=3)[2] == pytest.approx(stock.search(passages[3], k=3)[2], abs=1e-3)
+    assert fast.search(passages[3], k=3)[2] == pytest.approx(stock.search(passages[3], k=3)[2], abs=SCORE_ERROR)
     with pytest.raises(FlintError, match=f"{colbert}.*flint-32"):
         Searcher("plain", checkpoint=str(flint.convert(colbert, tmp_path / "flint-32")))
 

@@ -30,9 +30,8 @@ def test_token_vectors_are_stocks_and_int8_stays_close():
     ours = flint.Encoder.from_pretrained(DEFAULT_CHECKPOINT, vectors="all", device="cpu")
     texts = ["Doesn't yeast (a fungus) make naïve bakers' bread rise?"]
     queries, documents = stock.queryFromText(texts), stock.docFromText(texts, keep_dims=False)[0]
-    tolerance = {"atol": 5e-3 if torch.cuda.is_available() else 1e-5, "rtol": 0}
-    torch.testing.assert_close(ours.encode_queries(texts), queries.float().cpu(), **tolerance)
-    torch.testing.assert_close(ours.encode_documents(texts)[0], documents.float().cpu(), **tolerance)
+    torch.testing.assert_close(ours.encode_queries(texts), queries, **tiny.AS_STOCK)
+    torch.testing.assert_close(ours.encode_documents(texts)[0], documents, **tiny.AS_STOCK)
     if has_int8(ours.device):
         rounded = flint.Encoder(ours.network, precision="int8", device="cpu").encode_queries(texts)
         assert (rounded * queries.cpu()).sum(dim=2).mean() > 0.997

@@ -106,7 +106,7 @@ def test_the_gpu_kernels_compile(capability):
 
     from flint_colbert.search import gpu_kernels
 
-    constants = {"dim": 128, "padded": 128, "per_byte": 4, **gpu_kernels.ESTIMATING}
+    constants = {"dim": 128, "padded": 128, "per_byte": 4}
     kinds = {"query": "*fp32", "lanes": "i32", "scale": "fp32", "count": "i32", "size": "i32"}
     kinds |= {"centroids": "*fp16", "table": "*u8"}
     kinds |= {"rows": "*i32", "offsets": "*i64", "codes": "*i32", "residuals": "*u8", "byte_values": "*fp32"}

@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from accelerate import PartialState
 from colbert import Indexer, Searcher
 from colbert.infra import ColBERTConfig, Run, RunConfig
 from safetensors.torch import load_file
@@ -26,6 +27,15 @@ from flint_colbert.training.train import train
 from flint_colbert.training.trainer import Trainer
 
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    """Only there do runs repeat to the bit. test_cuda.py trains on a GPU."""
+    PartialState(cpu=True)
+    if tiny.ON_GPU:
+        torch.cuda.init()  # before the GPU is hidden from child processes
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +88,7 @@ def test_the_loss_is_what_the_recipe_says(recipe, in_batch):
     batch = [Example("bap", [a, b, c], [2.0, 1.0, 0.0], ""), Example("dor", [d, a], [1.0, 3.0], "")]
     batch.append(Example("bap", [e, b], [1.0, 0.0], ""))
     network = starting_network(recipe, CPU).eval()
-    encoder = flint.Encoder(network)
+    encoder = flint.Encoder(network, device=CPU)
     scores = score_all(encoder.encode(["bap", "dor", "bap"], "query"), encoder.encode(texts, "document"))
     expected = 0
     # A query's rivals are the others' passages, less those that are right for it too.

@@ -12,6 +12,9 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 WIDTH, DIM, WINDOW = 32, 32, 512
+ON_GPU = torch.cuda.is_available()
+# On a GPU, stock computes in float16.
+AS_STOCK = {"atol": 5e-3 if ON_GPU else 1e-5, "rtol": 0, "check_device": False, "check_dtype": not ON_GPU}
 WORDS = [f"{a}{b}{c}" for a in "bdfgklmn" for b in "aeiou" for c in "prstvwxz"]
 SPECIAL = {
     "pad_token": "[PAD]",

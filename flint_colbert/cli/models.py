@@ -105,10 +105,14 @@ def train(
         )
     require_free(out)
 
+    import torch
+
     from flint_colbert.data.examples import open_examples
     from flint_colbert.training import mining
     from flint_colbert.training import train as training
 
+    if 0 < (gpus := torch.cuda.device_count()) < processes:
+        raise FlintError(f"each of {processes} processes needs a GPU, and this machine has {gpus}")
     examples = mining.with_negatives(open_examples(data, queries, collection), data, out, recipe, miner, teacher)
     if processes > 1 and "LOCAL_RANK" not in os.environ:
         _launch(processes)

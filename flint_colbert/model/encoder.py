@@ -1,5 +1,6 @@
 """Texts in, a fixed number of unit vectors out."""
 
+import threading
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -33,7 +34,8 @@ class Encoder:
         self.name = name
         self.device = choose_device(device)
         require_precision(precision, self.device)
-        self._asked = precision
+        self._asked, self._loading = precision, threading.Lock()
+        self._loaded: Runtime | None = None
         self.network = network.eval()
         for part in network.children():
             if part is not network.backbone:  # the runtime holds the backbone's copy on the device
@@ -78,9 +80,11 @@ class Encoder:
         """The backbone: a batch to its token states, [batch, tokens, width]."""
         return self._runtime
 
-    @cached_property
+    @property
     def _runtime(self) -> Runtime:
-        return Runtime(self.network, self._asked, self.device)
+        with self._loading:  # from Python 3.12, `cached_property` would load a copy for each waiting thread
+            self._loaded = self._loaded or Runtime(self.network, self._asked, self.device)
+            return self._loaded
 
     def encode_queries(self, texts: Iterable[str]) -> Tensor:
         """Returns float32 [texts, vectors, dim] on the CPU. Unpooled queries are filled with zeros."""

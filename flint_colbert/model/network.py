@@ -1,5 +1,6 @@
 """Backbone, pooler and projection: the one model behind training, the plugin and our own classes."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import torch
 import transformers
 import xxhash
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.nn.functional import normalize
+from torch.overrides import TorchFunctionMode
 
 from flint_colbert.errors import FlintError
 from flint_colbert.model.anchor import pool_anchors
@@ -17,6 +18,15 @@ from flint_colbert.model.baselines import MeanPooler, PositionMixer
 from flint_colbert.model.latent import LatentPooler
 from flint_colbert.model.settings import Settings, Side
 from flint_colbert.model.tokens import Tokenizer, Tokens
+
+_building = threading.Lock()  # transformers patches torch while it builds a model
+
+
+class _WithoutWeights(TorchFunctionMode):
+    """Layers get buffers but no weights. accelerate's `init_empty_weights` would do that to every thread's layers."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}) | ({"device": "meta"} if func is torch.empty else {}))
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ class Architecture:
         """A backbone whose weights are yet to be assigned."""
         options = {"add_pooling_layer": False} if self.config.model_type == "bert" else {}
         config = type(self.config).from_dict(self.config.to_dict())
-        with init_empty_weights(include_buffers=False):
+        with _building, _WithoutWeights():
             model: nn.Module = transformers.AutoModel.from_config(
                 config, attn_implementation=attention, dtype=torch.float32, trust_remote_code=False, **options
             )

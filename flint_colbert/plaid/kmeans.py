@@ -31,11 +31,15 @@ def find_centroids(points: Tensor, count: int, iterations: int) -> Tensor:
     shares = (sizes.cumsum(0) * count // len(points)).diff(prepend=sizes.new_zeros(1))
     parts = zip(homes.argsort(stable=True).split(sizes.tolist()), shares.tolist(), strict=True)
     centres = normalize(torch.cat([kmeans(points[part], share, iterations) for part, share in parts if share]), dim=1)
-    sums = centres * 1e-6  # a centroid that wins no point stays where it is
-    assign = assigner(centres)
+    return _recentred(centres, points, assigner(centres))
+
+
+def _recentred(centres: Tensor, points: Tensor, assign: Callable[[Tensor], Tensor]) -> Tensor:
+    """One round of k-means. It sums whole numbers, which a GPU can add in any order to the same result."""
+    sums = (centres.float() * 1024).long()  # a centroid that wins no point stays where it is
     for some in points.split(1 << 16):
-        sums.index_add_(0, assign(some), some.float())
-    return normalize(sums, dim=1)
+        sums.index_add_(0, assign(some).to(some.device), (some.float() * 2**30).long())
+    return normalize(sums.float(), dim=1)
 
 
 def assigner(centroids: Tensor) -> Callable[[Tensor], Tensor]:
@@ -46,7 +50,7 @@ def assigner(centroids: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def kmeans(points: Tensor, count: int, iterations: int) -> Tensor:
-    """Centres [count, dim], by whichever faiss is installed, or by fastkmeans where there is none."""
+    """Centres [count, dim], by whichever faiss is installed if it can work where `points` are."""
     data = points.detach().cpu().float().contiguous().numpy()
     if importlib.util.find_spec("faiss"):
         faiss = importlib.import_module("faiss")
@@ -56,15 +60,17 @@ def kmeans(points: Tensor, count: int, iterations: int) -> Tensor:
             model = faiss.Kmeans(data.shape[1], count, **options)
             model.train(data)
             return torch.from_numpy(model.centroids)
+    if points.is_cuda:  # there fastkmeans finds other centres at every run
+        centres = points[:count]
+        for _ in range(iterations):
+            centres = _recentred(centres, points, partial(nearest, centroids=centres))
+        return centres.cpu()
     from fastkmeans import FastKMeans
 
     # fastkmeans seeds the global generators, which are the caller's.
     numpy_state = np.random.get_state()
-    device, rows = (points.device, 51_200) if points.is_cuda else ("cpu", 1024)
-    with torch.random.fork_rng(), torch.cuda.device(points.get_device() if points.is_cuda else -1):
-        model = FastKMeans(
-            data.shape[1], count, iterations, gpu=points.is_cuda, device=device, seed=_SEED, chunk_size_data=rows
-        )
+    with torch.random.fork_rng():
+        model = FastKMeans(data.shape[1], count, iterations, gpu=False, seed=_SEED, chunk_size_data=1024)
         model.train(data)
     np.random.set_state(numpy_state)
     return torch.from_numpy(model.centroids)

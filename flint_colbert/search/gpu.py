@@ -81,9 +81,7 @@ class GpuSteps:
     def shortlist(self, rows: np.ndarray, count: int) -> np.ndarray:
         index, out = self._index, self._index.codes.new_empty(self._blocks, len(rows))
         given = self.levels, len(index.centroids), index.place_rows(rows), len(rows), index.offsets, index.codes
-        kernels.estimates[cdiv(len(rows), kernels.ESTIMATING["together"]), self._blocks](
-            *given, out, **kernels.ESTIMATING
-        )
+        kernels.estimates[cdiv(len(rows), kernels.ROWS_AT_ONCE), self._blocks](*given, out)
         return rows[np.sort(_best_positions(out.sum(dim=0), count).cpu().numpy())]
 
     def scores(self, rows: np.ndarray) -> np.ndarray:

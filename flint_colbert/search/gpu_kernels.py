@@ -7,11 +7,12 @@ from triton.language import constexpr, tensor
 from flint_colbert.search import candidates
 
 CENTROIDS_AT_ONCE = 128
-ESTIMATING = {"together": 16, "tile": 4}  # rows in one program, and vectors of each at a time
+ROWS_AT_ONCE = 64
 
 _LANES = constexpr(candidates.BLOCK)
 _TILE = constexpr(32)  # document vectors at a time
 _CENTROIDS = constexpr(CENTROIDS_AT_ONCE)
+_ROWS = constexpr(ROWS_AT_ONCE)
 _ZERO_LEVEL = constexpr(candidates.ZERO_LEVEL)
 
 
@@ -39,23 +40,20 @@ def centroid_levels(
 
 
 @triton.jit(do_not_specialize=["size"])
-def estimates(
-    table: tensor, count: int, rows: tensor, size: int, offsets: tensor, codes: tensor, out: tensor,
-    together: constexpr, tile: constexpr,
-) -> None:  # fmt: skip
-    """The grid is [rows / together, blocks of the query]. out: int32 [blocks, rows], to be summed over the blocks."""
+def estimates(table: tensor, count: int, rows: tensor, size: int, offsets: tensor, codes: tensor, out: tensor) -> None:
+    """The grid is [tiles of rows, blocks of the query]. out: int32 [blocks, rows], to be summed over the blocks."""
     # Past either end the last row or vector repeats, which changes no result.
-    number, block = tl.minimum(tl.program_id(0) * together + tl.arange(0, together), size - 1), tl.program_id(1)
+    number, block = tl.minimum(tl.program_id(0) * _ROWS + tl.arange(0, _ROWS), size - 1), tl.program_id(1)
     row = tl.load(rows + number)
     start = tl.load(offsets + row)
     length = (tl.load(offsets + row + 1) - start).to(tl.int32)
     table += block * count * _LANES
-    best, done, longest = tl.zeros([together, tile, _LANES], tl.uint8), 0, tl.max(length)
+    best, done, longest = tl.zeros([_ROWS, _LANES], tl.uint8), 0, tl.max(length)
     while done < longest:
-        code = tl.load(codes + start[:, None] + tl.minimum(done + tl.arange(0, tile)[None, :], length[:, None] - 1))
-        best = tl.maximum(best, tl.load(table + code[:, :, None] * _LANES + tl.arange(0, _LANES)[None, None, :]))
-        done += tile
-    tl.store(out + block * size + number, tl.sum(tl.max(best.to(tl.int32), axis=1), axis=1))
+        code = tl.load(codes + start + tl.minimum(done, length - 1))
+        best = tl.maximum(best, tl.load(table + code[:, None] * _LANES + tl.arange(0, _LANES)[None, :]))
+        done += 1
+    tl.store(out + block * size + number, tl.sum(best.to(tl.int32), axis=1))
 
 
 @triton.jit(do_not_specialize=["lanes"])
