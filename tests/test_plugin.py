@@ -95,7 +95,11 @@ def test_swapping_the_checkpoints_name_is_enough(colbert, passages, tmp_path):
 def test_two_ranks_in_spawned_workers_write_what_one_writes(searcher, colbert, passages):
     with Run().context(RunConfig(nranks=2)):
         path = Indexer(colbert, FlintConfig(nbits=4)).index("two", passages)
-    assert Path(path, "0.residuals.pt").read_bytes() == Path(searcher.index, "0.residuals.pt").read_bytes()
+    if tiny.ON_GPU:  # other batches round differently there, which moves the centroids
+        two, one = (flint.Index.open(folder).search_many(passages[::9], k=1) for folder in (path, searcher.index))
+        assert [hits[0].id for hits in two] == [hits[0].id for hits in one] == list(map(str, range(0, 120, 9)))
+    else:
+        assert Path(path, "0.residuals.pt").read_bytes() == Path(searcher.index, "0.residuals.pt").read_bytes()
 
 
 def test_a_script_needs_no_guard_faiss_or_compiler_and_a_dead_worker_is_an_error(colbert, tmp_path):

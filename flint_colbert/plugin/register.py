@@ -27,6 +27,7 @@ _HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
     (Searcher, "__init__", searcher.init_searcher),
     (IndexScorer, "retrieve", searcher.retrieve),
     (import_module("colbert.modeling.base_colbert"), "class_factory", repairs.class_factory),
+    (import_module("colbert.indexing.codecs.residual"), "load", repairs.load_extension),
     (import_module("colbert.modeling.colbert"), "load", repairs.load_extension),
     (import_module("colbert.search.index_storage"), "load", repairs.load_extension),
     (import_module("colbert.search.strided_tensor"), "load", repairs.load_extension),

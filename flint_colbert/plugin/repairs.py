@@ -26,7 +26,7 @@ def class_factory(stock: Callable[[str], Any], name_or_path: str) -> Any:
 
 
 class _Extension:
-    """One of stock's C++ extensions, compiled at its first call. Indexing and our scorer never make one."""
+    """One of stock's C++ or CUDA extensions, compiled at its first call. Indexing and our scorer never make one."""
 
     def __init__(self, load: Callable[..., Any], **options: Any) -> None:
         self._load, self._options, self._lock = load, options, threading.Lock()
