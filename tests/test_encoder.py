@@ -137,3 +137,9 @@ def test_bad_requests_name_their_cause(colbert, encoder, tmp_path):
     ]:
         with pytest.raises(FlintError, match=cause):
             call()
+
+
+def test_progress_follows_the_tokens_done(encoder):
+    amounts = []
+    encoder.encode(tiny.texts(1, 397, 397) + tiny.texts(20, 4, 4), "document", advance=amounts.append)
+    assert sum(amounts) == pytest.approx(21) and amounts[0] > 2 * amounts[1]

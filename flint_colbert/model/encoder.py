@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +82,7 @@ class Encoder:
 
     @property
     def _runtime(self) -> Runtime:
-        with self._loading:  # from Python 3.12, `cached_property` would load a copy for each waiting thread
+        with self._loading:  # `cached_property` would load a copy for each waiting thread
             self._loaded = self._loaded or Runtime(self.network, self._asked, self.device)
             return self._loaded
 
@@ -103,15 +103,8 @@ class Encoder:
         self, texts: Iterable[str], side: Side, maxlen: int | None = None, advance: Advance | None = None
     ) -> list[Tensor]:
         """Returns float32 [vectors, dim] for each text, on the CPU."""
-
-        def work(tokens: Tokens) -> list[Tensor]:
-            vectors = self.encode_tokens(tokens, side)
-            if advance:
-                advance(len(vectors))
-            return vectors
-
-        budget = batch_tokens(self.device)
-        return self.network.map_batches(work, check_texts(texts, side), side, budget, maxlen=maxlen)
+        work, budget = partial(self.encode_tokens, side=side), batch_tokens(self.device)
+        return self.network.map_batches(work, check_texts(texts, side), side, budget, advance, maxlen=maxlen)
 
     def encode_tokens(self, tokens: Tokens, side: Side) -> list[Tensor]:
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):

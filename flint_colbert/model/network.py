@@ -18,6 +18,7 @@ from flint_colbert.model.baselines import MeanPooler, PositionMixer
 from flint_colbert.model.latent import LatentPooler
 from flint_colbert.model.settings import Settings, Side
 from flint_colbert.model.tokens import Tokenizer, Tokens
+from flint_colbert.progress import Advance
 
 _building = threading.Lock()  # transformers patches torch while it builds a model
 
@@ -100,12 +101,25 @@ class Network(nn.Module):
         return self.map_batches(encode, texts, side, budget, maxlen=min(maxlen, self.longest(side)), mixed=True)
 
     def map_batches(
-        self, work: Callable[[Tokens], list[Any]], texts: Sequence[str], side: Side, budget: int, **options: Any
+        self,
+        work: Callable[[Tokens], list[Any]],
+        texts: Sequence[str],
+        side: Side,
+        budget: int,
+        advance: Advance | None = None,
+        **options: Any,
     ) -> list[Any]:
-        """Run `work` on batches of similar length, and return its results in the order of `texts`."""
+        """Run `work` on batches of similar length, and return its results in the order of `texts`.
+
+        `advance` hears of `len(texts)` in all, shared out by tokens, since the longest texts go first.
+        """
         results: dict[int, Any] = {}
-        for positions, tokens in self.tokenizer.batches(texts, side, budget, **options):
+        batches = list(self.tokenizer.batches(texts, side, budget, **options))
+        total = sum(tokens.ids.numel() for _, tokens in batches)
+        for positions, tokens in batches:
             results.update(zip(positions, work(tokens.to(self.device)), strict=True))
+            if advance:
+                advance(len(texts) * tokens.ids.numel() / total)
         return [results[position] for position in range(len(texts))]
 
     def pool(self, states: Tensor, tokens: Tokens, side: Side) -> list[Tensor]:

@@ -58,12 +58,11 @@ class Reader:
             states = self._teacher.states(tokens).float()
             seen = tokens.kept if side == "query" and self._unpooled else tokens.attended
             vectors = self._teacher.network.pool(states, tokens, side)
-            advance(len(states))
             rows = zip(states, seen, vectors, tokens.ids, strict=True)
             return [keep(one[mask].cpu(), theirs.cpu(), ids[mask].cpu()) for one, mask, theirs, ids in rows]
 
         with progress(label, len(texts)) as advance:
-            return self._network.map_batches(work, texts, side, batch_tokens(self._teacher.device))
+            return self._network.map_batches(work, texts, side, batch_tokens(self._teacher.device), advance)
 
 
 def _pieces(tokens: Tokens) -> list[Tensor]:
