@@ -28,8 +28,8 @@ if __name__ == "__main__":
             index = flint.Index.build(Path(scratch, "index"), texts, model, nbits=4)
             found = sum(hits[0].text == text for text, hits in zip(texts, index.search_many(texts), strict=True))
             network, long = index.encoder.network, " ".join(texts * 10)
-            maxlen = min(4000, network.longest("document"))
-            tokens = next(network.tokenizer.batches([long], "document", 1, maxlen))[1]
+            maxlen = min(4000, network.architecture.window)
+            tokens = next(network.tokenizer.batches(network.tokenizer.split([long]), "document", 1, maxlen))[1]
             shape = list(index.encoder.encode([long], "document", maxlen)[0].shape)
             figures = last["training_loss"], last["cosine"], f"{found} of {len(texts)}", int(tokens.attended.sum())
             row(name, recipe.backbone, *figures, shape)

@@ -23,7 +23,7 @@ from flint_colbert.data.collection import read_documents
 from flint_colbert.index.build import Builder
 from flint_colbert.index.info import sizes
 from flint_colbert.model.maxsim import maxsim, stack
-from flint_colbert.model.settings import DEFAULT_CHECKPOINT, DEFAULT_MAXLEN
+from flint_colbert.model.settings import DEFAULT_CHECKPOINT
 
 REAL = ("scifact", "nfcorpus", "tomt-books")
 QUERIES = {"short": "scifact", "long": "tomt-books"}
@@ -72,7 +72,7 @@ class Corpus:
             return network.pool(self.encoder.states(tokens)[:, :longest].float(), cut, "document")
 
         with torch.no_grad():
-            return torch.stack(network.map_batches(pool, texts, "document", 1, maxlen=DEFAULT_MAXLEN)).half()
+            return torch.stack(network.map_batches(pool, network.tokenizer.split(texts), "document", 1)).half()
 
     def documents(self, numbers):
         """float32 [documents, vectors, dim]. Each follows from its number alone."""

@@ -4,22 +4,41 @@ from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
 from flint_colbert.model.anchor import pick, pick_lazily, pool_anchors
+from flint_colbert.model.rarity import piece_rarities
 
 
-def by_the_definition(tokens, vectors):
-    cosines, picks = (tokens.double() @ tokens.double().T).fill_diagonal_(1), []
+def by_the_definition(tokens, rarities, vectors):
+    weights = rarities / (8 * (tokens @ tokens.T - 1)).exp().sum(dim=1) ** 0.75
+    apart, rounded = normalize(tokens - 0.7 * tokens.mean(dim=0)).double(), (weights / weights.max() * 1024).ceil()
+    cosines, picks = (apart @ apart.T).fill_diagonal_(1), []
     for _ in range(vectors):
         others = [n for n in range(len(tokens)) if n not in picks]
-        picks.append(max(others, key=lambda n: round(float(cosines[[*picks, n]].amax(dim=0).sum()), 9)))
+        picks.append(max(others, key=lambda n: round(float(cosines[[*picks, n]].amax(dim=0) @ rounded.double()), 9)))
     groups = cosines[picks].argmax(dim=0)
-    return normalize(torch.stack([tokens[groups == n].sum(dim=0) for n in range(vectors)]), dim=1)
+    merged = normalize(torch.stack([weights[groups == n] @ tokens[groups == n] for n in range(vectors)]))
+    return normalize(merged - 0.4 * merged.mean(dim=0))
 
 
 def test_pooling_is_greedy_facility_location():
     torch.manual_seed(0)
     texts = [normalize(torch.randn(length, 16), dim=1) for length in (17, 40, 90)]
-    for pooled, tokens in zip(pool_anchors(texts, 16), texts, strict=True):
-        torch.testing.assert_close(pooled, by_the_definition(tokens, 16))
+    rarities = [0.2 + 7 * torch.rand(len(tokens)) for tokens in texts]
+    for pooled, *text in zip(pool_anchors(texts, 16, rarities), texts, rarities, strict=True):
+        torch.testing.assert_close(pooled, by_the_definition(*text, 16))
+
+
+def test_one_odd_token_in_a_very_long_text_keeps_a_vector():
+    torch.manual_seed(0)
+    topics = normalize(torch.randn(11, 64))
+    tokens = normalize(topics[torch.arange(20_000) % 10] + 0.01 * torch.randn(20_000, 64))
+    tokens[17_000] = topics[10]
+    assert (pool_anchors([tokens], 16)[0] @ topics.T).amax(dim=0).min() > 0.9
+
+
+def test_rarity_follows_the_vocabularys_order():
+    pieces = ["[CLS]", ",", "7", "the", "##s", "otter"]
+    cls, comma, digit, *words = piece_rarities(dict(zip(pieces, range(6), strict=True)), 6).tolist()
+    assert cls == comma == words[0] < words[1] < words[2] and digit > comma
 
 
 def test_a_short_text_repeats_its_vectors():
@@ -33,9 +52,9 @@ def test_copies_of_one_token_still_give_unit_vectors():
 
 
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
-@given(st.lists(st.integers(9, 50), min_size=1, max_size=4), st.sampled_from([2, 1 << 20]), st.integers(0, 99))
+@given(st.lists(st.integers(9, 50), min_size=1, max_size=4), st.sampled_from([2, 1 << 18]), st.integers(0, 99))
 def test_the_kernel_picks_what_torch_picks_even_among_ties(lengths, levels, seed):
     shape = (len(lengths), max(lengths), max(lengths))
     cosines = torch.randint(-levels, levels, shape, generator=torch.manual_seed(seed), dtype=torch.int32)
-    lengths = torch.tensor(lengths)
-    assert pick_lazily(cosines.numpy(), lengths.numpy(), 8).tolist() == pick(cosines, lengths, 8).tolist()
+    given = cosines, torch.randint(1, min(levels, 1024) + 1, shape[:2], dtype=torch.int32), torch.tensor(lengths)
+    assert pick_lazily(*(tensor.numpy() for tensor in given), 8).tolist() == pick(*given, 8).tolist()

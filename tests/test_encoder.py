@@ -10,6 +10,7 @@ import torch
 import flint_colbert as flint
 from flint_colbert import Encoder, FlintError
 from flint_colbert.model.latent import LatentPooler
+from flint_colbert.model.tokens import Tokens
 
 
 def with_latents(checkpoint, vectors=32):
@@ -34,12 +35,30 @@ def test_every_text_gives_v_unit_vectors_whatever_its_batch(request, backbone, v
         assert encode([]).shape == (0, vectors, tiny.DIM)
 
 
-def test_both_sides_read_512_tokens_unless_told_otherwise(colbert):
-    long = tiny.texts(1, 600, 600)[0]
+@pytest.mark.parametrize(("words", "windows"), [(509, 1), (510, 2), (954, 2), (955, 3)])
+def test_every_word_gets_one_vector_unless_a_length_is_set(colbert, words, windows):
+    long = " ".join(tiny.texts(1, words, words)[0].split()[:-1])
     encoder = Encoder.from_pretrained(colbert, vectors="all")
-    assert encoder.encode_queries([long]).shape[1] == encoder.encode_documents([long]).shape[1] == 512
+    # One [CLS] and one marker, and a [SEP] for each window.
+    assert encoder.encode_queries([long]).shape[1] == encoder.encode_documents([long]).shape[1] == words + 2 + windows
     encoder = Encoder.from_pretrained(colbert, vectors="all", query_maxlen=21, doc_maxlen=43)
     assert (encoder.encode_queries([long]).shape[1], encoder.encode_documents([long]).shape[1]) == (21, 43)
+
+
+def test_the_end_of_a_text_of_many_windows_counts(colbert, load):
+    start, encoder = tiny.texts(1, 3000, 3000)[0], load(colbert)
+    one, other = encoder.encode_documents([start + " bap" * 300, start + " nuz" * 300])
+    assert one.shape == (32, tiny.DIM) and not torch.allclose(one, other, atol=1e-3)
+
+
+@pytest.mark.parametrize(("pooler", "vectors"), [("latent", 16), ("single", 1), ("anchor", 16)])
+def test_pooling_window_by_window_equals_pooling_at_once(encoder, pooler, vectors):
+    network = encoder.network.with_new_pooler(pooler=pooler, vectors=vectors).cpu().eval()
+    states, present = torch.randn(1, 90, tiny.WIDTH), torch.ones(1, 90, dtype=torch.bool)
+    tokens = Tokens(torch.randint(50, 300, (1, 90)), present, present)
+    parts = [(states[:, part], Tokens(*(t[:, part] for t in tokens))) for part in (slice(70), slice(70, 90))]
+    windowed = network.pool_readings([network.read(*part, "query") for part in parts], "query")
+    torch.testing.assert_close(windowed, network.pool(states, tokens, "query")[0])
 
 
 def test_modernbert_pools_4000_tokens(modern, load):
@@ -78,9 +97,9 @@ def test_the_pooler_is_multi_head_attention_under_dropout_too():
         weight.data.normal_()
     pooler.dropout = torch.nn.Identity()
     attended = torch.ones(2, 9, dtype=torch.bool)
-    whole = pooler._attend(pooler.doc_latents, states, attended)
+    whole = pooler.read(states, attended, "document")[0]
     pooler.dropout.forward = lambda weights: weights / 2  # like dropout, it leaves weights that do not sum to one
-    torch.testing.assert_close(pooler._attend(pooler.doc_latents, states, attended), whole / 2)
+    torch.testing.assert_close(pooler.read(states, attended, "document")[0], whole / 2)
 
 
 def test_threads_get_what_one_gets(encoder):
@@ -123,7 +142,7 @@ def test_bad_requests_name_their_cause(colbert, encoder, tmp_path):
     newer.write_text(json.dumps({"flint": {"format": 2}}))
     for call, cause in [
         (lambda: Encoder.from_pretrained(colbert, vectors=33), "16, 32, 64, all, not 33"),
-        (lambda: Encoder.from_pretrained(colbert, doc_maxlen=513), "reads 512 tokens at most"),
+        (lambda: Encoder.from_pretrained(colbert, doc_maxlen=3), "at least 4"),
         (lambda: Encoder.from_pretrained(colbert, precision="int3"), "precision must be"),
         (lambda: Encoder.from_pretrained(tmp_path / "latent", vectors=32), "vectors=32 conflicts"),
         (lambda: Encoder.from_pretrained(tmp_path / "bare"), "bare backbone"),

@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 
 import flint_colbert as flint
 from flint_colbert import Encoder, FlintError
+from flint_colbert.model.settings import WHOLE
 
 TEXT = "bap , dor fiz kus lav ."
 NO_PUNCTUATION = [0, 1, 2, 4, 5, 6, 7, 9]
@@ -111,7 +112,7 @@ def test_pylate(kind, expand, tmp_path):
     document = tiny.states(model, TEXT, "[D] ")[[0, 1, 2, 4, 5, 6, 7, 8, 9]]
     assert_encodes(folder, *(second(first(x) + residual(x)) for x in (query, document)), vectors="all")
     lengths = [Encoder.from_pretrained(folder, vectors=vectors).settings.doc_maxlen for vectors in ("all", 32)]
-    assert lengths == [50, 512]
+    assert lengths == [50, WHOLE]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from colbert.modeling.colbert import ColBERT
 
 import flint_colbert as flint
 from flint_colbert import FlintConfig, FlintError
+from flint_colbert.model.settings import WHOLE
 from flint_colbert.plaid import files
 from flint_colbert.plaid.codec import Codec
 
@@ -45,7 +46,7 @@ def test_stock_indexes_and_searches_v_vectors(request, backbone, vectors, passag
     path = Indexer(request.getfixturevalue(backbone), FlintConfig(vectors=vectors)).index("docs", passages)
     searcher = Searcher("docs")
     assert lengths(path) == {vectors} and searcher.encode("bap").shape == (1, vectors, tiny.DIM)
-    assert (searcher.config.nbits, searcher.config.doc_maxlen, searcher.config.query_maxlen) == (2, 512, 512)
+    assert (searcher.config.nbits, searcher.config.doc_maxlen, searcher.config.query_maxlen) == (2, WHOLE, WHOLE)
     assert list(searcher.collection) == passages and searcher.collection[-1] == passages[-1]
     ranking = searcher.search_all({n: passages[n] for n in (5, 50)}, k=3).todict()
     assert {n: hits[0][0] for n, hits in ranking.items()} == {5: 5, 50: 50}
@@ -165,7 +166,7 @@ def test_reuse_and_resume_refuse_another_collection(searcher, colbert, passages,
 
 
 def test_the_whole_query_counts_unless_it_is_cut_on_purpose(searcher, encoder):
-    texts = tiny.texts(2, 200, 300)
+    texts = tiny.texts(2, 600, 1300)
     whole = encoder.encode_queries(texts)
     torch.testing.assert_close(searcher.encode(texts).cpu(), whole)
     searcher.configure(query_maxlen=40)

@@ -19,6 +19,7 @@ import flint_colbert as flint
 from flint_colbert import FlintError
 from flint_colbert.data.examples import Example, open_examples
 from flint_colbert.model.maxsim import score_all
+from flint_colbert.model.settings import WHOLE
 from flint_colbert.training import mining
 from flint_colbert.training.objective import Objective
 from flint_colbert.training.recipe import PRESETS, Recipe
@@ -179,7 +180,7 @@ def test_the_presets_train_the_papers_shapes(cli, examples, tmp_path, preset, ki
     weights = load_file("model/model.safetensors")
     assert weights["pooler.expand.weight"].shape == (ratio * tiny.WIDTH, tiny.WIDTH)
     assert ("doc_linear.weight" in weights) == (kind == "bert")
-    assert flint.Encoder.from_pretrained("model").settings.doc_maxlen == 512
+    assert flint.Encoder.from_pretrained("model").settings.doc_maxlen == WHOLE
 
 
 def test_the_bert_presets_schedule():

@@ -14,8 +14,8 @@ Vectors = Annotated[
     typer.Option(metavar="V", help="16, 32 or 64 vectors a text, or all. By default the checkpoint's, or 32."),
 ]
 Nbits = Annotated[int, typer.Option(help="Bits for each dimension of a residual: 1, 2, 4 or 8.")]
-DocMaxlen = Annotated[int | None, typer.Option(help="Tokens read from a document. By default 512.")]
-QueryMaxlen = Annotated[int | None, typer.Option(help="Tokens read from a query. By default 512.")]
+DocMaxlen = Annotated[int | None, typer.Option(help="Tokens read from a document. By default all.")]
+QueryMaxlen = Annotated[int | None, typer.Option(help="Tokens read from a query. By default all.")]
 Precision = Annotated[str, typer.Option(help="The backbone's arithmetic: auto, float32, bfloat16, float16 or int8.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Out = Annotated[str, typer.Argument(help="A new folder for the checkpoint.")]

@@ -1,4 +1,7 @@
-"""The training-free pooler: pick the tokens that best cover a text, and merge each with its neighbours."""
+"""The training-free pooler: pick the tokens that best cover a text, and merge each with its neighbours.
+
+Nothing here depends on a collection, so a document's vectors never go stale.
+"""
 
 import numpy as np
 import torch
@@ -7,42 +10,68 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 from torch.nn.utils.rnn import pad_sequence
 
-# Cosines are rounded to whole multiples of 1 / _ONE. Two tokens that cover only each other tie exactly;
-# in whole numbers the tie stays exact and the earlier token wins, where in floats rounding would decide.
-_ONE = 1 << 20
+# Chosen on train and dev splits by experiments/ablation.py.
+ECHO_DISCOUNT = 0.75  # a token's weight is divided by this power of the number of its near copies
+CONTRAST = 0.7  # the share of the text's mean that is taken away before tokens are compared
+LEAN = 0.4  # the share of the merged vectors' mean that is taken from each
+
+_ECHO_SHARPNESS = 8.0
+# Cosines and weights are rounded to whole numbers, so that a tie stays exact and the earlier token wins it.
+_ONE, _HEAVIEST = 1 << 18, 1 << 10
 _FEW = 8  # texts that the CPU picks for in less time than a GPU takes to launch its steps
+# Picking costs the square of the tokens, so a longer text is first condensed, a stretch at a time.
+_STRETCH, _CONDENSED = 1024, 128
 
 
-def pool_anchors(texts: list[Tensor], vectors: int) -> list[Tensor]:
-    """Pool each of `texts`, unit token vectors [tokens, dim], to [vectors, dim]."""
-    long = [tokens for tokens in texts if len(tokens) > vectors]
-    merged = iter(_merge(long, vectors) if long else ())
-    return [next(merged) if len(t) > vectors else t[torch.arange(vectors) % len(t)] for t in texts]
+def pool_anchors(texts: list[Tensor], vectors: int, rarities: list[Tensor] | None = None) -> list[Tensor]:
+    """Pool each of `texts`, unit token vectors [tokens, dim], to [vectors, dim]. `rarities` weigh their tokens."""
+    weighed = zip(texts, rarities or [tokens.new_ones(len(tokens)) for tokens in texts], strict=True)
+    long = [_condensed(tokens, weights) for tokens, weights in weighed if len(tokens) > vectors]
+    merged = _merge(*zip(*long, strict=True), vectors)[0] if long else torch.empty(0, 1, 1)
+    leaning = iter(normalize(merged - LEAN * merged.mean(dim=1, keepdim=True), dim=-1))
+    return [next(leaning) if len(t) > vectors else t[torch.arange(vectors) % len(t)] for t in texts]
 
 
-def _merge(texts: list[Tensor], vectors: int) -> Tensor:
-    tokens = pad_sequence(texts, batch_first=True)
+def _condensed(tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    while len(tokens) > _STRETCH:
+        count = -(-len(tokens) // _STRETCH)
+        stretches = zip(tokens.tensor_split(count), weights.tensor_split(count), strict=True)
+        parts = [_merge((some,), (their,), _CONDENSED) for some, their in stretches]
+        tokens, weights = (torch.cat(part, dim=1)[0] for part in zip(*parts, strict=True))
+    return tokens, weights
+
+
+def _merge(texts: tuple[Tensor, ...], rarities: tuple[Tensor, ...], vectors: int) -> tuple[Tensor, Tensor]:
+    """Unit vectors [texts, vectors, dim], and the weight that each has gathered."""
+    tokens, weights = pad_sequence(list(texts), batch_first=True), pad_sequence(list(rarities), batch_first=True)
     lengths = torch.tensor([len(text) for text in texts])
     with torch.autocast(tokens.device.type, enabled=False):
-        cosines = (tokens.detach() @ tokens.detach().mT).mul_(_ONE).round_().int()
+        plain, present = tokens.detach(), (weights > 0).to(tokens.dtype)[..., None]
+        echoes = (plain @ plain.mT).sub_(1).mul_(_ECHO_SHARPNESS).exp_() @ present
+        weights = weights / echoes[..., 0] ** ECHO_DISCOUNT
+        apart = normalize(plain - CONTRAST * plain.sum(dim=1, keepdim=True) / present.sum(dim=1, keepdim=True), dim=-1)
+        cosines = (apart @ apart.mT).mul_(_ONE).round_().int()
         cosines.diagonal(dim1=1, dim2=2).fill_(_ONE)
+        whole = (weights / weights.amax(dim=1, keepdim=True) * _HEAVIEST).ceil().int()
         if tokens.is_cpu or len(texts) <= _FEW:
-            picks = torch.from_numpy(pick_lazily(cosines.cpu().numpy(), lengths.numpy(), vectors)).to(tokens.device)
+            picks = torch.from_numpy(pick_lazily(cosines.cpu().numpy(), whole.cpu().numpy(), lengths.numpy(), vectors))
+            picks = picks.to(tokens.device)
         else:
-            picks = pick(cosines, lengths.to(tokens.device), vectors)
+            picks = pick(cosines, whole, lengths.to(tokens.device), vectors)
         groups = cosines.take_along_dim(picks[:, :, None], dim=1).argmax(dim=1)
         # A pick that duplicates an earlier one still heads a group of its own.
         groups.scatter_(1, picks, torch.arange(vectors, device=picks.device).expand_as(picks))
-        return normalize(one_hot(groups, vectors).to(tokens.dtype).mT @ tokens, dim=-1)
+        shares = one_hot(groups, vectors) * weights[..., None]
+        return normalize(shares.mT @ tokens, dim=-1), shares.sum(dim=1)
 
 
-def pick(cosines: Tensor, lengths: Tensor, vectors: int) -> Tensor:
+def pick(cosines: Tensor, weights: Tensor, lengths: Tensor, vectors: int) -> Tensor:
     """Greedy facility location. cosines: [batch, tokens, tokens]; returns positions [batch, vectors]."""
     padding = torch.arange(cosines.shape[1], device=cosines.device) >= lengths[:, None]
     covered = torch.where(padding, 2 * _ONE, -_ONE).int()[:, None]
     taken, picks = padding.clone(), []
     for _ in range(vectors):
-        gains = (cosines - covered).clamp_(min=0).sum(dim=2).masked_fill_(taken, -1)
+        gains = (cosines - covered).clamp_(min=0).mul_(weights[:, None]).sum(dim=2).masked_fill_(taken, -1)
         best = gains.argmax(dim=1, keepdim=True)
         covered = torch.maximum(covered, cosines.take_along_dim(best[:, :, None], dim=1))
         taken.scatter_(1, best, True)
@@ -51,13 +80,13 @@ def pick(cosines: Tensor, lengths: Tensor, vectors: int) -> Tensor:
 
 
 @njit(cache=True, nogil=True)
-def pick_lazily(cosines: np.ndarray, lengths: np.ndarray, vectors: int) -> np.ndarray:
+def pick_lazily(cosines: np.ndarray, weights: np.ndarray, lengths: np.ndarray, vectors: int) -> np.ndarray:
     """What `pick` returns. Gains only shrink, so only the leader's needs computing again."""
     picks = np.empty((len(cosines), vectors), np.int64)
     for text in range(len(cosines)):
-        length = lengths[text]
+        length, weight = lengths[text], weights[text]
         covered = np.full(length, -_ONE, np.int32)
-        bounds = np.full(length, 4 * _ONE * length, np.int64)
+        bounds = np.full(length, 4 * _ONE * _HEAVIEST * length, np.int64)
         computed_at = np.full(length, -1)
         for step in range(vectors):
             while True:
@@ -67,7 +96,7 @@ def pick_lazily(cosines: np.ndarray, lengths: np.ndarray, vectors: int) -> np.nd
                     break
                 gain = 0
                 for token in range(length):
-                    gain += max(row[token] - covered[token], 0)
+                    gain += max(row[token] - covered[token], 0) * weight[token]
                 bounds[best], computed_at[best] = gain, step
             for token in range(length):
                 covered[token] = max(covered[token], row[token])

@@ -26,5 +26,12 @@ class MeanPooler(nn.Module):
 
     def forward(self, states: Tensor, attended: Tensor, side: Side) -> Tensor:
         """states: [batch, tokens, width]; returns [batch, 1, width]."""
-        total = states.masked_fill(~attended[..., None], 0).sum(dim=1, keepdim=True)
-        return total / attended.sum(dim=1)[:, None, None]
+        return self.read(states, attended, side)[0]
+
+    def read(self, states: Tensor, attended: Tensor, side: Side) -> tuple[Tensor, Tensor]:
+        """The mean, and the log of how many tokens it has."""
+        counts = attended.sum(dim=1)[:, None, None]
+        return states.masked_fill(~attended[..., None], 0).sum(dim=1, keepdim=True) / counts, counts.log()
+
+    def finish(self, means: Tensor, side: Side) -> Tensor:
+        return means

@@ -1,6 +1,6 @@
 """Load a network from any layout, and save it in ours."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from flint_colbert.errors import FlintError
 from flint_colbert.folders import StrPath
 from flint_colbert.model.layouts import FORMAT, Layout, read_layout
 from flint_colbert.model.network import Architecture, Network
-from flint_colbert.model.settings import SIDES
 from flint_colbert.model.source import METADATA, locate, read_architecture
 
 # Stock copies each key of a stored config onto its config object, then looks up every name in `assigned`.
@@ -27,10 +26,7 @@ def open_checkpoint(name: StrPath) -> tuple[Architecture, Layout]:
     layout = read_layout(folder)
     # Pinecone's config names a model class of its own, around a plain BERT.
     is_bert = "backbone.embeddings.word_embeddings.weight" in layout.weights and layout.settings.pooler == "constbert"
-    architecture = read_architecture(folder, "bert" if is_bert else None)
-    query_maxlen, doc_maxlen = (min(layout.settings.maxlen(side), architecture.window) for side in SIDES)
-    layout.settings = replace(layout.settings, query_maxlen=query_maxlen, doc_maxlen=doc_maxlen)
-    return architecture, layout
+    return read_architecture(folder, "bert" if is_bert else None), layout
 
 
 def load_network(name: StrPath, **overrides: Any) -> Network:

@@ -18,6 +18,7 @@ from flint_colbert.model.runtime import Runtime, batch_tokens, choose_device, re
 from flint_colbert.model.settings import Budget, Settings, Side
 from flint_colbert.model.source import lasting_name
 from flint_colbert.model.tokens import Tokens
+from flint_colbert.model.windows import encode_in_windows
 from flint_colbert.progress import Advance
 
 
@@ -103,19 +104,32 @@ class Encoder:
         self, texts: Iterable[str], side: Side, maxlen: int | None = None, advance: Advance | None = None
     ) -> list[Tensor]:
         """Returns float32 [vectors, dim] for each text, on the CPU."""
-        work, budget = partial(self.encode_tokens, side=side), batch_tokens(self.device)
-        return self.network.map_batches(work, check_texts(texts, side), side, budget, advance, maxlen=maxlen)
+        network, budget, maxlen = self.network, batch_tokens(self.device), maxlen or self.settings.maxlen(side)
+        most, room = network.tokenizer.room(side, maxlen), network.tokenizer.room(side)
+        pieces = [text[:most] for text in network.tokenizer.split(check_texts(texts, side))]
+        short, long = [text for text in pieces if len(text) <= room], [text for text in pieces if len(text) > room]
+        windowed = []
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            for vectors in encode_in_windows(network, partial(self._states, side=side), long, side, budget):
+                windowed.append(vectors.cpu())
+                if advance:
+                    advance(1)
+        whole = network.map_batches(partial(self.encode_tokens, side=side), short, side, budget, advance, maxlen=maxlen)
+        results = iter(whole), iter(windowed)
+        return [next(results[len(text) > room]) for text in pieces]
 
     def encode_tokens(self, tokens: Tokens, side: Side) -> list[Tensor]:
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            on_cpu = self.device.type == "cpu"
+            on_cpu, states = self.device.type == "cpu", self._states(tokens, side)
             if on_cpu or side == "query":
                 # BLAS rounds by the shape of the batch, and an anchor pick can turn on the last bit.
-                states = self.states(tokens) if on_cpu else self._runtime.steadily(tokens)
                 vectors = [self.network.pool(one[None].float(), tokens.row(n), side)[0] for n, one in enumerate(states)]
             else:
-                vectors = self.network.pool(self.states(tokens).float(), tokens, side)
+                vectors = self.network.pool(states.float(), tokens, side)
             return vectors if on_cpu else list(torch.cat(vectors).cpu().split([len(text) for text in vectors]))
+
+    def _states(self, tokens: Tokens, side: Side) -> Tensor:
+        return self._runtime.steadily(tokens) if side == "query" and self.device.type != "cpu" else self.states(tokens)
 
     def _stacked(self, texts: Iterable[str], side: Side) -> Tensor:
         if vectors := self.encode(texts, side):

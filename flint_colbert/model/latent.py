@@ -42,16 +42,23 @@ class LatentPooler(nn.Module):
 
     def forward(self, states: Tensor, attended: Tensor, side: Side) -> Tensor:
         """states: [batch, tokens, width]; attended: [batch, tokens]; returns [batch, vectors, width]."""
-        latents = self.query_latents if side == "query" else self.doc_latents
-        mixed = latents + self.dropout(self.output(self._attend(latents, self.state_norm(states), attended)))
+        return self.finish(self.read(states, attended, side)[0], side)
+
+    def finish(self, values: Tensor, side: Side) -> Tensor:
+        """values: [batch, vectors, heads, width / heads]."""
+        mixed = self._latents(side) + self.dropout(self.output(values.flatten(2)))
         return mixed + self.dropout(self.contract(gelu(self.expand(self.mixed_norm(mixed)))))
 
-    def _attend(self, latents: Tensor, states: Tensor, attended: Tensor) -> Tensor:
-        """Multi-head attention, reordered so that no key or value is made for any token.
+    def _latents(self, side: Side) -> Tensor:
+        return self.query_latents if side == "query" else self.doc_latents
 
-        The key projection is folded into the latents and the value projection follows the weighted sum,
-        which is a third of the work at 32 latents.
+    def read(self, states: Tensor, attended: Tensor, side: Side) -> tuple[Tensor, Tensor]:
+        """Multi-head attention: each head's values, and the log of its softmax's denominator.
+
+        No key or value is made for any token. The key projection is folded into the latents and the value
+        projection follows the weighted sum, which is a third of the work at 32 latents.
         """
+        latents, states = self._latents(side), self.state_norm(states)
         (vectors, width), heads = latents.shape, self.heads
         size = width // heads
         asks = self.ask(self.latent_norm(latents)).view(vectors, heads, size).transpose(0, 1) * size**-0.5
@@ -63,4 +70,5 @@ class LatentPooler(nn.Module):
         values = torch.einsum("bhvw,hsw->bvhs", sums, self.value.weight.view(heads, size, width))
         # Dropout leaves weights that do not sum to one, and the bias counts by their sum.
         mass = weights.sum(dim=-1).unflatten(1, (heads, vectors)).mT[..., None]
-        return (values + mass * self.value.bias.view(heads, size)).flatten(2)
+        totals = logits.detach().logsumexp(dim=-1).unflatten(1, (heads, vectors)).mT[..., None]
+        return values + mass * self.value.bias.view(heads, size), totals

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 import xxhash
@@ -16,9 +17,12 @@ from flint_colbert.errors import FlintError
 from flint_colbert.model.anchor import pool_anchors
 from flint_colbert.model.baselines import MeanPooler, PositionMixer
 from flint_colbert.model.latent import LatentPooler
-from flint_colbert.model.settings import Settings, Side
+from flint_colbert.model.settings import WHOLE, Settings, Side
 from flint_colbert.model.tokens import Tokenizer, Tokens
 from flint_colbert.progress import Advance
+
+# What one window gives to the pooling of its text: vectors with their rarities, or a pooler's partial result.
+Reading = tuple[Tensor, Tensor]
 
 _building = threading.Lock()  # transformers patches torch while it builds a model
 
@@ -77,9 +81,8 @@ class Network(nn.Module):
 
     def configure(self, settings: Settings) -> None:
         """Take on settings that these weights fit."""
-        for name in ("query_maxlen", "doc_maxlen"):
-            self.architecture.require_readable(name, getattr(settings, name))
-        self.settings, self.tokenizer = settings, Tokenizer(self.architecture.tokenizer, settings)
+        self.settings = settings
+        self.tokenizer = Tokenizer(self.architecture.tokenizer, settings, self.architecture.window)
 
     @property
     def device(self) -> torch.device:
@@ -88,7 +91,7 @@ class Network(nn.Module):
     def longest(self, side: Side) -> int:
         """The most tokens of a text that can be read."""
         mixes = (self.settings.pooler, side) == ("constbert", "document")
-        return self.settings.positions if mixes else self.architecture.window
+        return self.settings.positions if mixes else WHOLE
 
     def forward(self, texts: Sequence[str], side: Side, budget: int, maxlen: int, frozen: bool = False) -> list[Tensor]:
         """Unit vectors [vectors, dim] for each text, with gradients. `frozen` keeps them from the backbone."""
@@ -98,18 +101,19 @@ class Network(nn.Module):
                 states = run_backbone(self.backbone, tokens)
             return self.pool(states, tokens, side)
 
-        return self.map_batches(encode, texts, side, budget, maxlen=min(maxlen, self.longest(side)), mixed=True)
+        pieces, maxlen = self.tokenizer.split(texts), min(maxlen, self.longest(side))
+        return self.map_batches(encode, pieces, side, budget, maxlen=maxlen, mixed=True)
 
     def map_batches(
         self,
         work: Callable[[Tokens], list[Any]],
-        texts: Sequence[str],
+        texts: Sequence[np.ndarray],
         side: Side,
         budget: int,
         advance: Advance | None = None,
         **options: Any,
     ) -> list[Any]:
-        """Run `work` on batches of similar length, and return its results in the order of `texts`.
+        """Run `work` on batches of similar length, and return its results in order. `texts` are word pieces.
 
         `advance` hears of `len(texts)` in all, shared out by tokens, since the longest texts go first.
         """
@@ -124,10 +128,30 @@ class Network(nn.Module):
 
     def pool(self, states: Tensor, tokens: Tokens, side: Side) -> list[Tensor]:
         """states: [batch, tokens, width]; returns unit vectors [vectors, dim] for each text."""
-        if self.pooler is not None and (self.settings.pooler, side) != ("constbert", "query"):
-            return list(self.project(self.pooler(states, tokens.attended, side), side))
-        vectors = list(self.project(states, side)[tokens.kept].split(tokens.kept.sum(dim=1).tolist()))
-        return pool_anchors(vectors, int(self.settings.vectors)) if self.settings.pooler == "anchor" else vectors
+        if pooler := self._learned(side):
+            return list(self.project(pooler(states, tokens.attended, side), side))
+        counts = tokens.kept.sum(dim=1).tolist()
+        return self._pool_tokens(*(list(joined.split(counts)) for joined in self.read(states, tokens, side)))
+
+    def read(self, states: Tensor, tokens: Tokens, side: Side) -> Reading:
+        if pooler := self._learned(side):
+            return pooler.read(states, tokens.attended, side)
+        rarities = self.tokenizer.rarities.to(states.device)[tokens.ids[tokens.kept]]
+        return self.project(states, side)[tokens.kept], rarities
+
+    def pool_readings(self, windows: list[Reading], side: Side) -> Tensor:
+        """What `pool` would give if one text's `windows` were one."""
+        values, weights = (torch.cat(parts) for parts in zip(*windows, strict=True))
+        if pooler := self._learned(side):
+            return self.project(pooler.finish((values * weights.softmax(dim=0)).sum(dim=0)[None], side), side)[0]
+        return self._pool_tokens([values], [weights])[0]
+
+    def _learned(self, side: Side) -> Any:
+        return None if (self.settings.pooler, side) == ("constbert", "query") else self.pooler
+
+    def _pool_tokens(self, vectors: list[Tensor], rarities: list[Tensor]) -> list[Tensor]:
+        anchored = self.settings.pooler == "anchor"
+        return pool_anchors(vectors, int(self.settings.vectors), rarities) if anchored else vectors
 
     def project(self, states: Tensor, side: Side) -> Tensor:
         linear = self.doc_linear if side == "document" and self.doc_linear is not None else self.linear

@@ -121,6 +121,7 @@ class Runtime:
 
     @torch.no_grad()
     def _vectors(self, text: str) -> Tensor:
-        _, tokens = next(self._network.tokenizer.batches([text], "query", 1, self._network.architecture.window))
+        tokenizer = self._network.tokenizer
+        _, tokens = next(tokenizer.batches(tokenizer.split([text]), "query", 1))
         with torch.autocast("cpu", enabled=False):
             return self._network.project(self(tokens), "query")

@@ -1,7 +1,8 @@
 """ColBERT's tokenisation, and batches of similar length."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from functools import cached_property
+from itertools import batched, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer as Backend
 from torch import Tensor
 
 from flint_colbert.errors import FlintError
+from flint_colbert.model.rarity import piece_rarities
 from flint_colbert.model.settings import Settings, Side
 
 _PAD_TO_MULTIPLE = 8
@@ -33,29 +35,53 @@ class Tokens(NamedTuple):
 class Tokenizer:
     """Holds no state between calls, so threads can share it."""
 
-    def __init__(self, source: Any, settings: Settings) -> None:
+    def __init__(self, source: Any, settings: Settings, window: int) -> None:
         # Read once, because transformers looks each one up at every use.
         self._cls, self._sep, self._unknown = source.cls_token_id, source.sep_token_id, source.unk_token_id
         self._pad, self._mask = source.pad_token_id, source.mask_token_id
-        self.settings = settings
+        self.settings, self._window = settings, window
         self._backend = Backend.from_str(source.backend_tokenizer.to_str())
         self._backend.no_padding()
         self._backend.no_truncation()
         self._backend.encode_special_tokens = True  # "[SEP]" in a user's text is text
         self._markers = {"query": self._id(settings.query_marker), "document": self._id(settings.doc_marker)}
-        self._skipped = torch.tensor([ids[0] for ids in self._split(settings.skiplist) if ids], dtype=torch.long)
+        self._skipped = torch.tensor([ids[0] for ids in self.split(settings.skiplist) if len(ids)], dtype=torch.long)
+
+    @cached_property
+    def rarities(self) -> Tensor:
+        vocabulary = self._backend.get_vocab()
+        return piece_rarities(vocabulary, max(vocabulary.values()) + 1)
+
+    def split(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Each text's word pieces."""
+        return [
+            np.array(encoding.ids, np.int32)
+            for some in batched(map(str.strip, texts), _TEXTS_PER_CALL)
+            for encoding in self._backend.encode_batch_fast(some, add_special_tokens=False)
+        ]
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """The characters that each word piece spans."""
+        return list(self._backend.encode(text, add_special_tokens=False).offsets)
+
+    def head(self, side: Side) -> list[int]:
+        return [self._cls, *self._markers[side]]
+
+    def room(self, side: Side, maxlen: int | None = None) -> int:
+        """The word pieces that fit in `maxlen` tokens, or in one window."""
+        return (maxlen or self._window) - len(self.head(side)) - 1
 
     def batches(
-        self, texts: Sequence[str], side: Side, budget: int, maxlen: int | None = None, mixed: bool = False
+        self, texts: Sequence[np.ndarray], side: Side, budget: int, maxlen: int | None = None, mixed: bool = False
     ) -> Iterator[tuple[list[int], Tokens]]:
         """Yield positions in `texts` with their tokens, longest first, about `budget` tokens at a time.
 
-        Unless `mixed`, a text is padded to a width that follows from its own length alone, so that the
-        arithmetic done on it is the same in any batch.
+        `texts` are word pieces, and are cut to one window. Unless `mixed`, a text is padded to a width that
+        follows from its own length alone, so that the arithmetic done on it is the same in any batch.
         """
-        maxlen = maxlen or self.settings.maxlen(side)
-        head, tail = [self._cls, *self._markers[side]], [self._sep]
-        rows = [np.array(head + ids[: maxlen - len(head) - 1] + tail, np.int32) for ids in self._split(texts)]
+        maxlen = min(maxlen or self._window, self._window)
+        head, room = self.head(side), self.room(side, maxlen)
+        rows = [np.concatenate([head, pieces[:room], [self._sep]], dtype=np.int32) for pieces in texts]
         filled = min(self.settings.query_expansion, maxlen) if side == "query" else 0
         widths = [self._width(max(len(row), filled), side, maxlen) for row in rows]
         order = sorted(range(len(rows)), key=lambda n: -widths[n])
@@ -74,12 +100,6 @@ class Tokenizer:
         skipped = torch.isin(ids, self._skipped)
         skipped[:, 0] = False  # so that every document has a vector
         return Tokens(ids, attended, attended & ~skipped)
-
-    def _split(self, texts: Sequence[str]) -> Iterator[list[int]]:
-        for start in range(0, len(texts), _TEXTS_PER_CALL):
-            some = [text.strip() for text in texts[start : start + _TEXTS_PER_CALL]]
-            for encoding in self._backend.encode_batch_fast(some, add_special_tokens=False):
-                yield encoding.ids
 
     def _id(self, marker: str) -> list[int]:
         if not marker:

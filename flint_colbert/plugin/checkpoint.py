@@ -143,13 +143,11 @@ class _Tokenizer:
         name = "query_maxlen" if self._side == "query" else "doc_maxlen"
         tokens: int = self._network.longest(self._side) if whole else getattr(self, name)
         require_count(name, tokens, least=4)
-        self._network.architecture.require_readable(name, tokens)
         return tokens
 
     def tensorize(self, batch_text: Sequence[str], full_length_search: bool = False) -> tuple[Tensor, Tensor]:
-        batches = self._network.tokenizer.batches(
-            batch_text, self._side, sys.maxsize, self.maxlen(full_length_search), True
-        )
-        positions, tokens = next(batches)
+        """One window of each text. `queryFromText` and `docFromText` read them all."""
+        tokenizer, maxlen = self._network.tokenizer, self.maxlen(full_length_search)
+        positions, tokens = next(tokenizer.batches(tokenizer.split(batch_text), self._side, sys.maxsize, maxlen, True))
         order = torch.tensor(positions).argsort()
         return tokens.ids[order], tokens.attended[order].long()

@@ -16,10 +16,10 @@ from flint_colbert.model.layouts import needs_plugin
 from flint_colbert.model.runtime import PRECISIONS
 from flint_colbert.model.settings import (
     BUDGETS,
-    DEFAULT_MAXLEN,
     DEFAULT_VECTORS,
     POOLERS,
     PUNCTUATION,
+    WHOLE,
     Budget,
     Settings,
 )
@@ -48,8 +48,8 @@ class FlintConfig(ColBERTConfig):
     vectors: Budget = DefaultVal(DEFAULT_VECTORS)  # noqa: RUF009
     pooler: str | None = DefaultVal(None)
     precision: str = DefaultVal("auto")
-    query_maxlen: int = DefaultVal(DEFAULT_MAXLEN)
-    doc_maxlen: int = DefaultVal(DEFAULT_MAXLEN)
+    query_maxlen: int = DefaultVal(WHOLE)
+    doc_maxlen: int = DefaultVal(WHOLE)
     nbits: int = DefaultVal(2)
     built: Record | None = DefaultVal(None)  # noqa: RUF009  (set when the config is read from an index)
 

@@ -12,10 +12,11 @@ from flint_colbert.model.maxsim import maxsim
 from flint_colbert.model.runtime import batch_tokens
 from flint_colbert.model.settings import SIDES, Side
 from flint_colbert.model.tokens import Tokens
-from flint_colbert.progress import progress
+from flint_colbert.progress import Advance, progress
 from flint_colbert.training.lessons import Text, count_pieces, rarities
 from flint_colbert.training.students import Sample, Student
 
+_MOST_TOKENS = 512  # of a text that is learned from
 _SAMPLED: dict[Side, int] = {"query": 1500, "document": 200}  # texts that a student's start is worked out from
 _TEACHER_VECTORS: dict[Side, int] = {"query": 32, "document": 64}
 
@@ -28,7 +29,7 @@ class Reader:
         self._network = teacher.network.with_new_pooler(query_expansion=expansion)
 
     def sample(self, texts: dict[Side, list[str]], vocabulary: int) -> Sample:
-        pieces = self._network.map_batches(_pieces, texts["document"], "document", batch_tokens(self._teacher.device))
+        pieces = self._map(_pieces, texts["document"], "document")
         idf, sample = rarities(count_pieces(pieces, vocabulary)), {}
         for side in SIDES:
             some = texts[side][:: max(1, len(texts[side]) // _SAMPLED[side])]
@@ -62,7 +63,11 @@ class Reader:
             return [keep(one[mask].cpu(), theirs.cpu(), ids[mask].cpu()) for one, mask, theirs, ids in rows]
 
         with progress(label, len(texts)) as advance:
-            return self._network.map_batches(work, texts, side, batch_tokens(self._teacher.device), advance)
+            return self._map(work, texts, side, advance)
+
+    def _map(self, work: Callable[..., Any], texts: list[str], side: Side, advance: Advance | None = None) -> list[Any]:
+        pieces, maxlen = self._network.tokenizer.split(texts), min(_MOST_TOKENS, self._network.settings.maxlen(side))
+        return self._network.map_batches(work, pieces, side, batch_tokens(self._teacher.device), advance, maxlen=maxlen)
 
 
 def _pieces(tokens: Tokens) -> list[Tensor]:

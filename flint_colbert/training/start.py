@@ -10,7 +10,7 @@ from flint_colbert.model.checkpoint import assign_weights, open_checkpoint
 from flint_colbert.model.latent import LatentPooler
 from flint_colbert.model.network import Network
 from flint_colbert.model.runtime import choose_attention, choose_precision
-from flint_colbert.model.settings import DEFAULT_MAXLEN, default_vectors
+from flint_colbert.model.settings import WHOLE, default_vectors
 from flint_colbert.training.recipe import Recipe
 
 
@@ -30,7 +30,7 @@ def starting_network(recipe: Recipe, device: torch.device) -> Network:
         settings = settings.override(vectors=recipe.vectors)
     else:
         weights = {name: weight for name, weight in weights.items() if not name.startswith("pooler.")}
-        changes: dict[str, Any] = {"doc_maxlen": min(DEFAULT_MAXLEN, architecture.window)}
+        changes: dict[str, Any] = {"doc_maxlen": WHOLE}
         if recipe.pooler == "constbert":
             changes = {"positions": recipe.doc_maxlen, "doc_maxlen": recipe.doc_maxlen, "mix_padding": False}
         if recipe.pooler in ("latent", "single"):

@@ -12,7 +12,7 @@ from flint_colbert.model.checkpoint import load_network, open_checkpoint
 from flint_colbert.model.encoder import Encoder
 from flint_colbert.model.maxsim import score_all
 from flint_colbert.model.runtime import batch_tokens, choose_device
-from flint_colbert.model.settings import DEFAULT_MAXLEN, WEIGHTLESS
+from flint_colbert.model.settings import WEIGHTLESS
 from flint_colbert.model.source import locate, read_json
 
 # Takes queries and a list of passages for each; returns a score for each passage.
@@ -55,7 +55,7 @@ class _CrossEncoder:
         if model.config.num_labels != 1:
             raise FlintError(f"{name} has {model.config.num_labels} outputs; a teacher gives one score")
         self._model = model.to(self._device).eval()
-        self._maxlen = min(DEFAULT_MAXLEN, model.config.max_position_embeddings)
+        self._maxlen = min(512, model.config.max_position_embeddings)
 
     def __call__(self, queries: list[str], lists: list[list[str]]) -> list[list[float]]:
         pairs = [(query, text) for query, texts in zip(queries, lists, strict=True) for text in texts]
