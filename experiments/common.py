@@ -66,7 +66,7 @@ def ndcg(judged, scores):
     hits = (
         dict(zip([ids[n] for n in some], best, strict=True)) for some, best in zip(rows, values.tolist(), strict=True)
     )
-    return score_run(dict(zip(judged.queries, hits, strict=True)), judged.judgments)["nDCG@10"]
+    return score_run(dict(zip(judged.queries, hits, strict=True)), judged)["nDCG@10"]
 
 
 def interleaved(ways, inputs):

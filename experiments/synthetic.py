@@ -109,15 +109,16 @@ class Corpus:
         stacked = stack(queries, "query").to(self.device)
         return torch.cat([maxsim(stacked, block) for block in self.blocks()], dim=1).topk(k).indices.cpu()
 
-    def _encode_numbers(self, texts, advance):
-        advance(len(texts))
-        return list(self.documents([*map(int, texts)]).cpu())
+    def encode_numbers(self, passages, advance):
+        """A passage's text is the number of its document."""
+        advance(len(passages))
+        return list(self.documents([int(passage.text) for passage in passages]).cpu())
 
     def build(self):
         """Build the index unless it is there, and return what that took."""
         record = self.path.with_name(f"{self.path.name}.json")
         if not record.exists():
-            builder = Builder(self.encoder, self.nbits, encode=self._encode_numbers)
+            builder = Builder(self.encoder, self.nbits, encode=self.encode_numbers)
             self.documents([0])
             started = clock(self.device)
             builder.build(self.path, read_documents(map(str, range(self.size))), overwrite=True)

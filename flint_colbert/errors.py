@@ -1,11 +1,24 @@
 """The one exception that bad input raises, and the checks that every layer shares."""
 
 from collections.abc import Collection
+from importlib import import_module
 from numbers import Integral
+from typing import Any
 
 
 class FlintError(ValueError):
     """Bad input. The message is one line that names the cause."""
+
+
+class Unavailable(FlintError):
+    """The request was good, and the index cannot serve it: it is damaged, locked or out of reach."""
+
+
+def require_extra(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise FlintError(f"this needs {module}; install flint-colbert[{extra}]") from None
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import ujson
 from filelock import FileLock, Timeout
 
-from flint_colbert.errors import FlintError
+from flint_colbert.errors import FlintError, Unavailable
 
 StrPath = str | os.PathLike[str]
 
@@ -39,7 +40,31 @@ class Workspace:
         self.target = target
         self.root = target.with_name(f".{target.name}.flint")
         self.next = self.root / "next"
-        self._previous = self.root / "previous"
+        self.incoming, self.resumable = self.root / "incoming", self.root / "build"
+        self.spool = self.resumable / "spool.sqlite"
+        self._previous, self._plan = self.root / "previous", self.resumable / "plan.json"
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        shutil.rmtree(self.incoming, ignore_errors=True)
+        self.incoming.mkdir()
+        try:
+            yield
+        finally:
+            shutil.rmtree(self.incoming, ignore_errors=True)
+
+    def resume(self, plan: object) -> bool:
+        """Keep what an interrupted writer left if it had the same `plan`, and otherwise start afresh."""
+        if self._plan.exists() and self._plan.read_text() == ujson.dumps(plan):
+            self.next.mkdir(exist_ok=True)
+            for partial in self.next.glob(".*.partial"):
+                partial.unlink()
+            return True
+        for folder in (self.resumable, self.next):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+        self._plan.write_text(ujson.dumps(plan))
+        return False
 
     def recover(self) -> None:
         """Undo a two-step replacement that was killed between its steps."""
@@ -53,10 +78,12 @@ class Workspace:
 
     def publish(self, replaces: Callable[[str], object]) -> None:
         """Make `next` the destination. Entries there are kept unless `replaces` claims their name."""
+        # From here `next` holds the user's files and then the old state, which must never be taken for a start.
+        self._plan.unlink(missing_ok=True)
         if self.target.exists():
             for entry in self.target.iterdir():
                 if not replaces(entry.name) and not os.path.lexists(self.next / entry.name):
-                    _share(entry, self.next / entry.name)
+                    share(entry, self.next / entry.name)
             shutil.copymode(self.target, self.next)
         for entry in [*self.next.iterdir(), self.next]:
             if not entry.is_symlink():
@@ -72,7 +99,7 @@ class Workspace:
 
 
 @contextmanager
-def workspace(target: Path) -> Iterator[Workspace]:
+def workspace(target: Path, wait: float = 0) -> Iterator[Workspace]:
     """Lock `target` against other writers. What is left in the workspace is there for the next one."""
     if os.path.ismount(target) or target == Path.cwd():
         raise FlintError(f"{target} is a mount point or the working directory; name a folder inside it")
@@ -80,9 +107,9 @@ def workspace(target: Path) -> Iterator[Workspace]:
     work.root.mkdir(parents=True, exist_ok=True)
     lock = FileLock(work.root / "lock")
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=wait)
     except Timeout:
-        raise FlintError(f"another process is writing {target}") from None
+        raise Unavailable(f"another process is writing {target}") from None
     try:
         work.recover()
         yield work
@@ -94,8 +121,13 @@ def workspace(target: Path) -> Iterator[Workspace]:
 
 
 @contextmanager
-def new_folder(path: StrPath, overwrite: bool = False) -> Iterator[Path]:
-    """Yield an empty folder that appears at `path`, whole, if the block succeeds."""
+def new_folder(
+    path: StrPath, overwrite: bool = False, replaces: Callable[[str], object] = lambda name: False
+) -> Iterator[Path]:
+    """Yield an empty folder that appears at `path`, whole, if the block succeeds.
+
+    What was there is kept, unless the new folder has its name or `replaces` claims it.
+    """
     with workspace(absolute(path)) as work:
         if not overwrite:
             require_free(path)
@@ -103,7 +135,7 @@ def new_folder(path: StrPath, overwrite: bool = False) -> Iterator[Path]:
         work.next.mkdir()
         try:
             yield work.next
-            work.publish(replaces=lambda name: False)
+            work.publish(replaces)
         finally:
             work.recover()
             work.clear()
@@ -129,11 +161,15 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _share(source: Path, destination: Path) -> None:
-    if source.is_dir() and not source.is_symlink():
-        shutil.copytree(source, destination, symlinks=True, copy_function=os.link)
-    else:
+def share(source: StrPath, destination: StrPath) -> None:
+    """Give a file or a tree a second name, or a copy where the file system has no hard links."""
+    if os.path.isdir(source) and not os.path.islink(source):
+        shutil.copytree(source, destination, symlinks=True, copy_function=share)
+        return
+    try:
         os.link(source, destination, follow_symlinks=False)
+    except OSError:
+        shutil.copy2(source, destination, follow_symlinks=False)
 
 
 def _exchange(one: Path, other: Path) -> bool:

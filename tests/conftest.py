@@ -9,6 +9,13 @@ import torch
 
 import flint_colbert as flint
 from flint_colbert.cli.main import run
+from flint_colbert.index import build, store
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(store, "CHUNK_ROWS", 50)
+    monkeypatch.setattr(build, "_BLOCK", {"cpu": 16, "other": 16})
 
 
 @pytest.fixture

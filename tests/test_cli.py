@@ -5,6 +5,7 @@ import ir_measures
 import pytest
 import tiny
 
+from flint_colbert.data.dataset import Dataset
 from flint_colbert.evaluation.metrics import score_run
 
 INPUTS = Path(__file__).parent / "inputs"
@@ -46,7 +47,8 @@ def test_evaluate_agrees_with_trec_eval_on_our_run_file(cli, colbert, beir):
 
 def test_metrics_drop_the_query_itself_and_count_a_query_with_no_hits():
     judgments = {"a": {"x": 1}, "b": {"b": 1}, "c": {"x": 1}}
-    scores = score_run({"a": {"a": 2.0, "x": 1.0}, "b": {"b": 1.0}, "unjudged": {"x": 1.0}}, judgments)
+    dataset = Dataset([], dict.fromkeys(judgments, ""), judgments)
+    scores = score_run({"a": {"a": 2.0, "x": 1.0}, "b": {"b": 1.0}, "unjudged": {"x": 1.0}}, dataset)
     assert scores == pytest.approx(dict.fromkeys(["nDCG@10", "MRR@10", "R@100", "R@1000"], 2 / 3))
 
 

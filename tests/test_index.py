@@ -5,20 +5,12 @@ import sys
 import pytest
 import tiny
 import torch
+from tiny import contents
 
 import flint_colbert as flint
 from flint_colbert import Encoder, FlintError, Index, folders
-from flint_colbert.index import build, store
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(store, "CHUNK_DOCUMENTS", 50)
-    monkeypatch.setattr(build, "_BLOCK", {"cpu": 16, "other": 16})
+from flint_colbert.index import build
+from flint_colbert.index.snapshot import Snapshot
 
 
 @pytest.fixture
@@ -68,13 +60,15 @@ def test_a_failed_overwrite_leaves_the_old_index_and_nothing_else(index, encoder
 def test_an_overwrite_keeps_what_is_not_ours_and_open_readers_working(index, encoder, monkeypatch, atomic):
     if not atomic:
         monkeypatch.setattr(folders, "_exchange", lambda one, other: False)
+    old = Snapshot.open(index.path)
     (index.path / "notes").mkdir()
     mine = {"model.pt": b"mine", "notes/todo.txt": b"mine too"}
     for name, content in mine.items():
         (index.path / name).write_bytes(content)
     assert [hit.id for hit in Index.build(index.path, {"new": "fiz"}, encoder, overwrite=True).search("fiz")] == ["new"]
     assert mine.items() <= contents(index.path).items()
-    assert index.search("bap dor")[0].text == "bap dor"
+    assert old.documents(["a"])[0].text == "bap dor"
+    assert [hit.id for hit in index.search("bap dor")] == ["new"]
 
 
 def test_a_replacement_killed_between_its_two_steps_is_undone(index):
@@ -136,7 +130,7 @@ def test_a_truncated_file_is_named(index, name):
 
 def test_bad_requests_name_their_cause(index, encoder, tmp_path):
     newer = shutil.copytree(index.path, tmp_path / "newer")
-    (newer / "metadata.json").write_text(json.dumps({"flint": {"format": 2}}))
+    (newer / "metadata.json").write_text(json.dumps({"flint": {"format": 3}}))
     for call, cause in [
         (lambda: Index.build(index.path, ["bap"], encoder), "already exists"),
         (lambda: Index.build(tmp_path, ["bap"], encoder, overwrite=True), "is not an index"),

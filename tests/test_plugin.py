@@ -257,6 +257,12 @@ def test_accelerate_follows_stocks_updater(searcher, colbert, passages):
     assert updater.add(added) == searcher.search(added[0], k=1)[0] == [120]
     updater.remove([3])
     assert 3 not in searcher.search(passages[3], k=200)[0]
-    with pytest.raises(FlintError, match="cannot save changes"):
+    updater.remove(updater.add(["bap"]))
+    updater.persist_to_disk()
+    reopened, index = Searcher("docs"), flint.Index.open(searcher.index)
+    assert reopened.search(added[0], k=1)[0] == [120] and reopened.collection[120] == added[0]
+    assert len(index) == 120 and "3" not in index and "121" not in index
+    assert updater.add(["dor"]) == [122]
+    index.add({"other": "kus"})
+    with pytest.raises(FlintError, match="another writer"):
         updater.persist_to_disk()
-    assert flint.Index.open(searcher.index).search(passages[3], k=1)[0].id == "3"

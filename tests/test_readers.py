@@ -1,11 +1,14 @@
 import gzip
+from datetime import date
 from pathlib import Path
 
+import datasets
 import pytest
 
 from flint_colbert import FlintError
 from flint_colbert.data.collection import read_documents, read_queries
-from flint_colbert.data.dataset import Dataset, read_judgments
+from flint_colbert.data.dataset import Dataset
+from flint_colbert.data.judgments import read_judgments
 
 INPUTS = Path(__file__).parent / "inputs"
 TEXTS = ["Otters hold hands while they sleep.", "Sourdough rises slowly in a cold kitchen.", "The café opens at dawn."]
@@ -20,6 +23,10 @@ RIGHT = {
 }
 
 
+def pairs(source, *options):
+    return [document[:2] for document in read_documents(source, *options)]
+
+
 def write(folder, name, content):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return folder / name
@@ -28,9 +35,9 @@ def write(folder, name, content):
 @pytest.mark.parametrize("name", RIGHT)
 def test_saved_files_give_their_documents_plain_and_gzipped(name, tmp_path):
     expected = list(zip(*RIGHT[name], strict=True))
-    assert list(read_documents(INPUTS / name)) == expected
+    assert list(pairs(INPUTS / name)) == expected
     zipped = write(tmp_path, name.upper() + ".GZ", gzip.compress((INPUTS / name).read_bytes()))
-    assert list(read_documents(zipped)) == expected
+    assert list(pairs(zipped)) == expected
 
 
 @pytest.mark.parametrize(
@@ -46,12 +53,12 @@ def test_saved_files_give_their_documents_plain_and_gzipped(name, tmp_path):
     ],
 )
 def test_other_spellings_give_the_same_documents(content, tmp_path):
-    assert dict(read_documents(write(tmp_path, "c.csv", content))) == {"a": "one, two", "b": 'say "hi"'}
+    assert dict(pairs(write(tmp_path, "c.csv", content))) == {"a": "one, two", "b": 'say "hi"'}
 
 
 def test_quotes_in_colberts_format_are_text(tmp_path):
     content = '0\t"To be\n1\tor not"\n2\t"that is the question"\n'
-    assert [text for _, text in read_documents(write(tmp_path, "c.tsv", content))] == [
+    assert [text for _, text in pairs(write(tmp_path, "c.tsv", content))] == [
         '"To be',
         'or not"',
         '"that is the question"',
@@ -81,16 +88,16 @@ def test_quotes_in_colberts_format_are_text(tmp_path):
 )
 def test_a_bad_file_names_its_fault(name, content, cause, tmp_path):
     with pytest.raises(FlintError, match=cause):
-        list(read_documents(INPUTS / name if content is None else write(tmp_path, name, content)))
+        list(pairs(INPUTS / name if content is None else write(tmp_path, name, content)))
 
 
 def test_python_collections():
-    assert dict(read_documents(["x", "y"])) == {"0": "x", "1": "y"}
-    assert dict(read_documents({7: "x", "07": {"title": "t", "text": "y"}})) == {"7": "x", "07": "t | y"}
-    assert dict(read_documents(iter([("a", "x"), {"_id": "b", "text": "y"}]))) == {"a": "x", "b": "y"}
+    assert dict(pairs(["x", "y"])) == {"0": "x", "1": "y"}
+    assert dict(pairs({7: "x", "07": {"title": "t", "text": "y"}})) == {"7": "x", "07": "t | y"}
+    assert dict(pairs(iter([("a", "x"), {"_id": "b", "text": "y"}]))) == {"a": "x", "b": "y"}
     for bad in (None, float("nan"), "\ud800"):
         with pytest.raises(FlintError, match="document 1 is"):
-            list(read_documents(["x", bad]))
+            list(pairs(["x", bad]))
 
 
 def test_an_empty_query_is_named(tmp_path):
@@ -118,3 +125,21 @@ def test_judgments_that_match_nothing_show_an_id_from_each_side(row, cause, tmp_
         write(tmp_path, name, content)
     with pytest.raises(FlintError, match=cause):
         Dataset.open(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["c.parquet", "c.parquet.gz"])
+def test_parquet_and_hugging_face_datasets_keep_their_other_columns(tmp_path, name):
+    table = datasets.Dataset.from_dict({"Body": ["x", "y"], "DocID": [7, 8], "day": [date(2024, 2, 1), None]})
+    table.to_parquet(tmp_path / "c.parquet")
+    write(tmp_path, "c.parquet.gz", gzip.compress((tmp_path / "c.parquet").read_bytes()))
+    for source in (tmp_path / name, table, table.to_pandas()):
+        assert list(read_documents(source)) == [("7", "x", {"day": "2024-02-01"}), ("8", "y", None)]
+    with pytest.raises(FlintError, match="not a whole Parquet"):
+        pairs(write(tmp_path, "cut.parquet", (tmp_path / "c.parquet").read_bytes()[:-9]))
+
+
+def test_columns_can_be_named(tmp_path):
+    path = write(tmp_path, "c.csv", "Export\nid,Ticket No.,title\n1,T-7,why\n")
+    assert list(read_documents(path, {"id": "ticket no", "text": "title"})) == [("T-7", "why", {"id": "1"})]
+    with pytest.raises(FlintError, match="no column is named"):
+        pairs(write(tmp_path, "bare.tsv", "1\twhy\n"), {"text": "summary"})

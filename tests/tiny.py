@@ -82,6 +82,10 @@ def states(model, text, marker, pad_to=0, pad="[PAD]", attend_to_padding=False):
         return model(input_ids=torch.tensor([ids + [ID[pad]] * extra]), attention_mask=mask)[0][0]
 
 
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def python(*arguments, **options):
     return subprocess.run(
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options

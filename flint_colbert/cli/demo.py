@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from flint_colbert.cli import options
-from flint_colbert.cli.indexing import print_hits
+from flint_colbert.cli.searching import print_hits
 from flint_colbert.errors import require_count
 from flint_colbert.model.settings import DEFAULT_CHECKPOINT
 
@@ -66,6 +66,7 @@ def demo(
     from flint_colbert.index.build import Builder
     from flint_colbert.index.index import Index
     from flint_colbert.index.info import sizes
+    from flint_colbert.index.shelf import Passage
     from flint_colbert.model.anchor import pool_anchors
     from flint_colbert.model.encoder import Encoder
     from flint_colbert.progress import Advance, progress
@@ -74,13 +75,13 @@ def demo(
     pooled, plain = (Encoder.from_pretrained(checkpoint, vectors=v, precision="auto") for v in (32, "all"))
     pooled.states = plain.states  # one backbone, and one pass over the passages, serves both
     with progress(f"Encoding {len(texts)} docstrings", len(texts)) as advance:
-        tokens = dict(zip(texts.values(), plain.encode(texts.values(), "document", advance=advance), strict=True))
+        read = plain.read(texts.values(), "document", advance)
 
-    def every_token(some: list[str], advance: Advance) -> list[Tensor]:
-        return [tokens[text] for text in some]
+    def every_token(some: list[Passage], advance: Advance) -> list[Tensor]:
+        return [read[passage.row][0] for passage in some]
 
-    def anchors(some: list[str], advance: Advance) -> list[Tensor]:
-        return [pool_anchors([tokens[text]], 32)[0] for text in some]
+    def anchors(some: list[Passage], advance: Advance) -> list[Tensor]:
+        return [pool_anchors([read[one.row][0]], 32, [read[one.row][1]])[0] for one in some]
 
     table = {"": ["index size"]}
     with tempfile.TemporaryDirectory() as scratch:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from flint_colbert import __version__
-from flint_colbert.cli import demo, indexing, models
+from flint_colbert.cli import comparing, demo, indexing, models, searching
 from flint_colbert.cli.options import printable
 from flint_colbert.errors import FlintError
 
@@ -15,9 +15,15 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 for command in (
     demo.demo,
     indexing.index,
-    indexing.search,
-    indexing.evaluate,
+    searching.search,
+    indexing.add,
+    indexing.delete,
+    indexing.migrate,
+    indexing.export,
     indexing.info,
+    searching.serve,
+    comparing.evaluate,
+    comparing.compare,
     models.convert,
     models.distill,
     models.mine,

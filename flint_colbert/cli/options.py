@@ -1,6 +1,7 @@
 """Options that several commands share, and how results are printed."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +19,12 @@ DocMaxlen = Annotated[int | None, typer.Option(help="Tokens read from a document
 QueryMaxlen = Annotated[int | None, typer.Option(help="Tokens read from a query. By default all.")]
 Precision = Annotated[str, typer.Option(help="The backbone's arithmetic: auto, float32, bfloat16, float16 or int8.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+IndexPath = Annotated[Path, typer.Argument(metavar="INDEX", help="The index's folder.")]
+MovedCheckpoint = Annotated[str | None, typer.Option(help="The index's checkpoint, if it has moved.")]
+RayAddress = Annotated[str | None, typer.Option(help="A Ray cluster for shards. By default a private, local one.")]
+IdColumn = Annotated[str | None, typer.Option(help="The column of ids, if it has an unusual name.")]
+TextColumn = Annotated[str | None, typer.Option(help="The column of texts, if it has an unusual name.")]
+TitleColumn = Annotated[str | None, typer.Option(help="The column of titles, if it has an unusual name.")]
 Out = Annotated[str, typer.Argument(help="A new folder for the checkpoint.")]
 
 
@@ -40,5 +47,6 @@ def print_facts(facts: dict[str, Any], as_json: bool) -> None:
     if as_json:
         return print_json(facts)
     for name, value in facts.items():
-        shown = f"{value:.4f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
+        value = ", ".join(value) if isinstance(value, list) else value
+        shown = f"{value:.4f}" if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)
         typer.echo(f"{name:<{max(map(len, facts))}}  {printable(shown)}")

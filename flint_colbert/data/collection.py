@@ -5,50 +5,63 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flint_colbert.data.columns import DOCUMENTS, QUERIES, Columns
-from flint_colbert.data.files import at
+from flint_colbert.data.columns import DOCUMENTS, OTHERS, QUERIES, Columns
+from flint_colbert.data.files import at, look_for, opened, text_files
+from flint_colbert.data.metadata import Metadata, as_metadata
 from flint_colbert.data.table import pick_fields, read_table
-from flint_colbert.data.text import check_id, check_query, check_text, with_title
+from flint_colbert.data.text import MAX_DOCUMENT_CHARACTERS, check_id, check_query, check_text, with_title
 from flint_colbert.errors import FlintError
 from flint_colbert.folders import StrPath
 
 Documents = StrPath | Mapping[Any, Any] | Iterable[Any]
-
-_SUFFIXES = [kind + zipped for kind in (".jsonl", ".tsv", ".csv") for zipped in ("", ".gz")]
+COLLECTION_NAMES = ("corpus", "collection")
 
 
 class Document(NamedTuple):
     id: str
     text: str
+    metadata: Metadata | None = None
 
 
 def find_file(folder: Path, *stems: str) -> Path:
     """The first file in `folder` with one of these names, in any format that we read."""
-    present = {path.name.lower(): path for path in folder.iterdir()} if folder.is_dir() else {}
-    for name in (stem + suffix for stem in stems for suffix in _SUFFIXES):
-        if name in present:
-            return present[name]
+    if found := look_for(folder, *stems):
+        return found
     raise FlintError(f"{folder} has no {stems[0]}.jsonl or {stems[0]}.tsv, plain or gzipped")
 
 
-def read_documents(source: Documents) -> Iterator[Document]:
-    """Stream a file, a BEIR folder, a mapping of ids to texts, or an iterable.
+def is_folder_of_texts(source: Documents) -> bool:
+    folder = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    return folder is not None and folder.is_dir() and not look_for(folder, *COLLECTION_NAMES)
 
-    An iterable holds texts (whose ids are their positions), (id, text) pairs, or records with named fields.
+
+def read_documents(
+    source: Documents, columns: Mapping[str, str] | None = None, numbered: bool = True
+) -> Iterator[Document]:
+    """Stream a file, a BEIR folder, a folder of texts, a mapping of ids to texts, or an iterable.
+
+    An iterable holds (id, text) pairs or records with named fields. If `numbered`, one that has no id takes
+    its position. `columns` names those that hold the "id", the "text" or the "title".
     """
+    wanted = DOCUMENTS.named(columns or {})
     if isinstance(source, str | os.PathLike):
-        return _read_file(_file(source, "corpus", "collection"), DOCUMENTS, "documents")
+        if is_folder_of_texts(source):
+            return _read_folder(Path(source).expanduser())
+        return _read_file(_file(source, *COLLECTION_NAMES), wanted, "documents")
+    if hasattr(source, "itertuples"):  # a DataFrame iterates over its columns' names
+        source = source.to_dict("records")  # type: ignore[union-attr]
     items = source.items() if isinstance(source, Mapping) else source
-    return _distinct(((n, _from_python(n, item)) for n, item in enumerate(items)), "the collection", "items", "")
+    documents = ((n, _from_python(n, item, wanted, numbered)) for n, item in enumerate(items))
+    return _distinct(documents, "the collection", "items", "")
 
 
-def read_queries(source: StrPath) -> dict[str, str]:
-    return dict(stream_queries(source))
+def read_queries(source: StrPath, columns: Mapping[str, str] | None = None) -> dict[str, str]:
+    return {query.id: query.text for query in stream_queries(source, columns)}
 
 
-def stream_queries(source: StrPath) -> Iterator[Document]:
+def stream_queries(source: StrPath, columns: Mapping[str, str] | None = None) -> Iterator[Document]:
     path = _file(source, "queries")
-    for query in _read_file(path, QUERIES, "queries"):
+    for query in _read_file(path, QUERIES.named(columns or {}), "queries"):
         check_query(query.text, f"{path}: query {query.id}")
         yield query
 
@@ -63,20 +76,37 @@ def _read_file(path: Path, columns: Columns, kind: str) -> Iterator[Document]:
     return _distinct(documents, str(path), "lines", f": it has no {kind}")
 
 
+def _read_folder(folder: Path) -> Iterator[Document]:
+    for path in text_files(folder):
+        with opened(path) as file:
+            text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
+        if len(text) > MAX_DOCUMENT_CHARACTERS:
+            raise FlintError(f"{path} is past the limit of {MAX_DOCUMENT_CHARACTERS:,} characters")
+        yield Document(check_id(path.relative_to(folder).as_posix(), ascii(str(path))), text)
+
+
 def _from_fields(fields: Mapping[str, Any], where: str) -> Document:
     text = with_title(fields.get("title"), fields.get("text"), where)
-    return Document(check_id(fields["id"], where).strip(), text)
+    return Document(check_id(fields["id"], where).strip(), text, as_metadata(fields.get(OTHERS), where))
 
 
-def _from_python(position: int, item: Any) -> Document:
+def _from_python(position: int, item: Any, columns: Columns, numbered: bool) -> Document:
     where = f"item {position}"
-    if isinstance(item, Mapping):
-        return _from_fields(pick_fields(dict(item), DOCUMENTS, where), where)
-    key, value = item if isinstance(item, tuple | list) and len(item) == 2 else (position, item)
+    if isinstance(item, Document):
+        identifier = check_id(item.id, where)
+        return Document(identifier, check_text(item.text, f"document {identifier}"), as_metadata(item.metadata, where))
+    if isinstance(item, Mapping) and "id" in columns.find(list(item)):
+        fields = pick_fields(dict(item), columns, where)
+        return _from_fields(fields, where)._replace(id=check_id(fields["id"], where))
+    paired = isinstance(item, tuple | list) and len(item) == 2
+    if not paired and not (numbered and columns.names["id"] == DOCUMENTS.names["id"]):
+        raise FlintError(f"{where} has no id; give (id, text) pairs, a mapping, or records that have the id's field")
+    key, value = item if paired else (position, item)
     identifier = check_id(key, where)
     where = f"document {identifier}"
     if isinstance(value, Mapping):  # BEIR's own loader gives {id: {"title": ..., "text": ...}}
-        return Document(identifier, _from_fields(pick_fields({**value, "id": key}, DOCUMENTS, where), where).text)
+        fields = pick_fields({**value, columns.names["id"].split()[0]: key}, columns, where)
+        return _from_fields(fields, where)._replace(id=identifier)
     return Document(identifier, check_text(value, where))
 
 

@@ -1,9 +1,13 @@
 """The columns that each kind of file holds, and the names that people give them."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
+
+from flint_colbert.errors import require_choice
+
+OTHERS = "others"  # the key under which a row has the columns that no field took
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,6 +16,17 @@ class Columns:
 
     names: dict[str, str]
     required: tuple[str, ...]
+    needs_header: bool = False
+
+    def named(self, columns: Mapping[str, str]) -> "Columns":
+        """With each of `columns`' fields under that name alone."""
+        for field in columns:
+            require_choice("a key of columns", field, self.names)
+        given = {field: _plain(name) for field, name in columns.items()}
+        rest = {f: " ".join(n for n in names.split() if n not in given.values()) for f, names in self.names.items()}
+        return (
+            replace(self, names=rest | given, required=(*self.required, *given), needs_header=True) if given else self
+        )
 
     def find(self, header: Sequence[object]) -> dict[str, int]:
         """Each field that `header` names, with its position."""
@@ -25,9 +40,13 @@ class Columns:
         return None
 
 
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold()) or "".join(name.split())
+
+
 @lru_cache(maxsize=64)
 def _find(columns: Columns, header: tuple[str, ...]) -> dict[str, int]:
-    plain = [re.sub(r"[\W_]", "", name.casefold()) for name in header]
+    plain = [_plain(name) for name in header]
     found: dict[str, int] = {}
     for field, names in columns.names.items():
         for name in names.split():

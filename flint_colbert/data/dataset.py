@@ -1,82 +1,86 @@
-"""Judgments, and a judged data set in BEIR's layout."""
+"""A data set: a corpus, queries, and if there are any, judgments and the rules that they are scored by."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from flint_colbert.data.collection import Document, find_file, read_documents, read_queries
-from flint_colbert.data.columns import JUDGMENTS
-from flint_colbert.data.files import at, lines
-from flint_colbert.data.table import Row, read_table
-from flint_colbert.data.text import check_id
+import xxhash
+
+from flint_colbert.data.collection import (
+    COLLECTION_NAMES,
+    Document,
+    Documents,
+    find_file,
+    read_documents,
+    read_queries,
+)
+from flint_colbert.data.files import look_for
+from flint_colbert.data.judgments import Judgments, read_judgments
 from flint_colbert.errors import FlintError
 from flint_colbert.folders import StrPath
-
-Judgments = dict[str, dict[str, int]]
 
 
 @dataclass(frozen=True)
 class Dataset:
-    corpus: Path
-    queries: dict[str, str]  # the judged ones
+    corpus: Documents  # can be read any number of times
+    queries: dict[str, str]  # the judged ones, if any are
     judgments: Judgments
+    drops_self: bool = True  # BEIR's rule: a hit whose id is the query's does not count
+    parents: dict[str, str] = field(default_factory=dict)  # for MaxP: the judged document that a passage is from
+    size: int = 0
+    digest: str = ""  # of the corpus
 
     @classmethod
-    def open(cls, path: StrPath, split: str = "test") -> "Dataset":
-        """Read a folder with a corpus or collection, queries, and qrels/SPLIT.tsv or qrels.tsv."""
+    def open(
+        cls,
+        path: StrPath,
+        split: str = "test",
+        queries: Path | None = None,
+        qrels: Path | None = None,
+        need_judgments: bool = True,
+    ) -> "Dataset":
+        """Read a folder with a corpus or collection, queries, and qrels/SPLIT.tsv or qrels.tsv.
+
+        With `queries`, `path` may be any collection.
+        """
         folder = Path(path).expanduser()
-        if not folder.is_dir():
-            raise FlintError(f"{folder} is not a data set's folder" if folder.exists() else f"{folder} does not exist")
-        corpus = find_file(folder, "corpus", "collection")
-        qrels = folder / "qrels"
-        judgments = read_judgments(find_file(qrels, split) if qrels.is_dir() else find_file(folder, "qrels"))
-        queries = read_queries(folder)
-        if unknown := [key for key in judgments if key not in queries]:
+        if not folder.exists():
+            raise FlintError(f"{folder} does not exist")
+        if not (queries or folder.is_dir()):
+            raise FlintError(f"{folder} is not a data set's folder; with a collection, name the queries' file too")
+        corpus = folder if queries else find_file(folder, *COLLECTION_NAMES)
+        if not qrels and (folder / "qrels").is_dir():
+            qrels = find_file(folder / "qrels", split)
+        elif not qrels and folder.is_dir():
+            trec = (folder / name for name in ("qrels.txt", "qrels.trec", "qrels"))
+            qrels = look_for(folder, "qrels") or next(filter(Path.is_file, trec), None)
+        judgments = read_judgments(qrels) if qrels else {}
+        return cls(corpus, read_queries(queries or folder), judgments).checked(str(path), need_judgments)
+
+    def checked(self, name: str, need_judgments: bool) -> "Dataset":
+        """Refuse judgments that match nothing, and keep the judged queries."""
+        if need_judgments and not self.judgments:
+            raise FlintError(f"{name} has no judgments: no qrels folder or qrels.tsv; name a file with --qrels")
+        if unknown := [key for key in self.judgments if key not in self.queries]:
             raise FlintError(
-                f"{len(unknown)} of the {len(judgments)} judged queries are not among those of {folder}: "
-                f"the judgments have ids like {unknown[0]}, the queries like {next(iter(queries))}"
+                f"{len(unknown)} of the {len(self.judgments)} judged queries are not among those of {name}: "
+                f"the judgments have ids like {unknown[0]}, the queries like {next(iter(self.queries))}"
             )
-        ids = {document.id for document in read_documents(corpus)}
-        judged = [key for grades in judgments.values() for key in grades]
-        if ids.isdisjoint(judged):
+        ids, digest = [], xxhash.xxh3_128()
+        for identifier, text, _ in self.documents():
+            ids.append(identifier)
+            digest.update(f"{identifier}\0{text}\0".encode())
+        self.require_judged(ids, name)
+        queries = {key: self.queries[key] for key in self.judgments or self.queries}
+        return replace(self, queries=queries, size=len(ids), digest=digest.hexdigest())
+
+    def require_judged(self, ids: list[str], name: str) -> None:
+        judged = {key for grades in self.judgments.values() for key in grades}
+        if judged and judged.isdisjoint(self.parents.get(key, key) for key in ids):
             raise FlintError(
-                f"no judged document is in {corpus}: "
-                f"the judgments have ids like {judged[0]}, the documents like {min(ids)}"
+                f"no judged document is in {name}: "
+                f"the judgments have ids like {min(judged)}, the documents like {min(ids, default='none')}"
             )
-        return cls(corpus, {key: queries[key] for key in judgments}, judgments)
 
     def documents(self) -> Iterator[Document]:
         return read_documents(self.corpus)
-
-
-def read_judgments(path: Path) -> Judgments:
-    """Read BEIR's three columns or TREC's four."""
-    first = next(filter(None, map(str.split, lines(path))), [])
-    is_trec = len(first) == 4 and first[1] in ("0", "Q0")
-    judgments: Judgments = {}
-    for line, fields in _trec_rows(path) if is_trec else read_table(path, JUDGMENTS):
-        where = at(path, line)
-        query, document = (check_id(fields[name], where).strip() for name in ("query", "document"))
-        grade = _grade(fields["grade"], where)
-        if judgments.setdefault(query, {}).setdefault(document, grade) != grade:
-            raise FlintError(f"{where}: document {document} already has another grade for query {query}")
-    if not judgments:
-        raise FlintError(f"{path} is empty: it has no judgments")
-    return judgments
-
-
-def _trec_rows(path: Path) -> Iterator[Row]:
-    for number, cells in enumerate(map(str.split, lines(path)), start=1):
-        if len(cells) == 4:
-            yield number, {"query": cells[0], "document": cells[2], "grade": cells[3]}
-        elif cells:
-            raise FlintError(f"{at(path, number)}: expected a query id, 0, a document id and a grade")
-
-
-def _grade(value: str | float, where: str) -> int:
-    try:
-        if (grade := float(value)).is_integer():
-            return int(grade)
-    except (TypeError, ValueError):
-        pass
-    raise FlintError(f"{where}: the grade {value!r:.40} is not a whole number")

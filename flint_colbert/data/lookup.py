@@ -7,6 +7,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -63,14 +64,14 @@ class Lines:
 class Texts:
     """Texts by id, in a temporary SQLite file."""
 
-    def __init__(self, items: Iterable[tuple[object, str]], name: str) -> None:
+    def __init__(self, items: Iterable[tuple[Any, ...]], name: str) -> None:
         self.name = name
         self._database = sqlite3.connect("", check_same_thread=False)
         weakref.finalize(self, self._database.close)
         self._database.execute("CREATE TABLE texts (id TEXT PRIMARY KEY, text TEXT)")
         digest = xxhash.xxh3_128()
         with self._database:
-            for key, text in items:
+            for key, text, *_ in items:
                 digest.update(f"{key}\0{text}\0".encode())
                 self._database.execute("INSERT OR REPLACE INTO texts VALUES (?, ?)", (str(key), text))
         self.digest = digest.hexdigest()

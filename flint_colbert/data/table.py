@@ -6,10 +6,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from flint_colbert.data.columns import Columns
-from flint_colbert.data.files import JSON_SUFFIXES, at, lines, parse_json, suffix
+from flint_colbert.data.columns import OTHERS, Columns
+from flint_colbert.data.files import JSON_SUFFIXES, at, lines, opened, parse_json, suffix
 from flint_colbert.data.text import MAX_DOCUMENT_CHARACTERS
-from flint_colbert.errors import FlintError
+from flint_colbert.errors import FlintError, first_line
 
 Row = tuple[int, dict[str, Any]]
 _Cells = Iterator[tuple[int, list[str]]]
@@ -22,6 +22,8 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARACTERS))
 
 def read_table(path: Path, columns: Columns) -> Iterator[Row]:
     """Yield each row that is not blank, with its line number."""
+    if suffix(path) == ".parquet":
+        return _parquet_rows(path, columns)
     return _json_rows(path, columns) if suffix(path) in JSON_SUFFIXES else _delimited_rows(path, columns)
 
 
@@ -31,7 +33,28 @@ def pick_fields(record: dict[str, Any], columns: Columns, where: str) -> dict[st
     # A record may hold a title alone.
     if fault := columns.missing({"text": 0, **found} if "title" in found else found, keys):
         raise FlintError(f"{where}: {fault}")
-    return {field: record[keys[position]] for field, position in found.items()}
+    return _by_field(keys, list(record.values()), found)
+
+
+def _by_field(names: list[str], values: list[Any], found: dict[str, int]) -> dict[str, Any]:
+    fields = {field: values[position] for field, position in found.items() if position < len(values)}
+    if len(names) > len(found):
+        columns = enumerate(zip(names, values, strict=False))
+        fields[OTHERS] = {name: value for position, (name, value) in columns if name and position not in found.values()}
+    return fields
+
+
+def _parquet_rows(path: Path, columns: Columns) -> Iterator[Row]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        with opened(path, "rb") as file:
+            records = (record for batch in parquet.ParquetFile(file).iter_batches(1024) for record in batch.to_pylist())
+            for number, record in enumerate(records, start=1):
+                if any(value is not None for value in record.values()):
+                    yield number, pick_fields(record, columns, at(path, number))
+    except ArrowException as error:
+        raise FlintError(f"{path} is not a whole Parquet file: {first_line(error)}") from None
 
 
 def _json_rows(path: Path, columns: Columns) -> Iterator[Row]:
@@ -48,6 +71,8 @@ def _delimited_rows(path: Path, columns: Columns) -> Iterator[Row]:
     if not start:
         return
     separator, header_line, header = _find_header(path, start, columns) or (_find_separator(path, start), 0, [])
+    if columns.needs_header and not header:
+        raise FlintError(f"{at(path, start[0][0])}: {columns.missing({}, _split(start[0][1], separator))}")
     found = columns.find(header) if header else {field: n for n, field in enumerate(columns.names)}
     most, least = len(header) or len(found), max(found[field] for field in columns.required) + 1
     quoted = separator != "\t" or _tabs_are_quoted(path, header_line)
@@ -62,7 +87,7 @@ def _delimited_rows(path: Path, columns: Columns) -> Iterator[Row]:
             raise FlintError(
                 f"{at(path, number)}: expected {expected}, separated by {name}; found {len(cells)} cell(s)"
             )
-        yield number, {field: cells[position] for field, position in found.items() if position < len(cells)}
+        yield number, _by_field(header, cells, found)
 
 
 def _split(line: str, separator: str) -> list[str]:

@@ -3,10 +3,18 @@
 from collections.abc import Iterable
 from numbers import Integral
 
-from flint_colbert.errors import FlintError
+from flint_colbert.errors import FlintError, require_count
 
 MAX_DOCUMENT_CHARACTERS = 20_000_000
 MAX_QUERY_CHARACTERS = 1_000_000
+MAX_ID_CHARACTERS = 4096
+MAX_K = 100_000
+
+
+def require_k(k: int) -> None:
+    require_count("k", k)
+    if k > MAX_K:
+        raise FlintError(f"k is {k:,}; the limit is {MAX_K:,}")
 
 
 def check_text(text: object, name: str, limit: int = MAX_DOCUMENT_CHARACTERS) -> str:
@@ -42,7 +50,15 @@ def check_id(value: object, where: str) -> str:
         return str(value)
     if not isinstance(value, str) or not value.strip():
         raise FlintError(f"{where}: an id must be text or a whole number, not {value!r:.60}")
-    return check_text(value, f"{where}: the id")
+    if "\0" in value:
+        raise FlintError(f"{where}: the id {value!r:.60} has a null character")
+    return check_text(value, f"{where}: the id", MAX_ID_CHARACTERS)
+
+
+def check_ids(ids: Iterable[object]) -> list[str]:
+    if isinstance(ids, str):
+        raise FlintError("ids must be a list of ids, not one string")
+    return list(dict.fromkeys(check_id(identifier, "ids") for identifier in ids))
 
 
 def with_title(title: object, text: object, where: str) -> str:

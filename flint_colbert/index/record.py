@@ -1,16 +1,17 @@
 """What an index remembers of how it was built: the "flint" entry of its metadata.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flint_colbert.errors import FlintError, require_format
+from flint_colbert.errors import FlintError, Unavailable, require_format
 from flint_colbert.folders import StrPath
 from flint_colbert.model.checkpoint import load_network
+from flint_colbert.model.encoder import Encoder
 from flint_colbert.model.network import Network
 from flint_colbert.model.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -19,15 +20,34 @@ class Record:
     fingerprint: str
     settings: Settings
     documents: int
-    collection: str  # a digest of the ids and texts
-    format: int = FORMAT
+    collection: str  # a digest of the documents that were built from; empty once they have changed
+    passages: bool = False
+    hybrid: bool = False
+    fields: list[str] = field(default_factory=list)  # of the metadata, in any document that has been here
+    retrain_at: int = 0  # the number of rows at which new centroids are due
+    files: dict[str, str] = field(default_factory=dict, compare=False)  # each one's digest
+    format: int = field(default=FORMAT, compare=False)
 
     @classmethod
     def parse(cls, metadata: dict[str, Any], folder: Path) -> "Record":
         if "flint" not in metadata:
-            raise FlintError(f"{folder} is a token-level index that stock ColBERT built; index its collection again")
+            raise FlintError(f"{folder} is a token-level index that stock ColBERT built; flint migrate pools it")
         require_format(f"the index {folder}", metadata["flint"].get("format"), FORMAT)
-        return cls(**{**metadata["flint"], "settings": Settings(**metadata["flint"]["settings"])})
+        try:
+            stored = {"retrain_at": 2 * metadata["flint"]["documents"], **metadata["flint"]}
+            return cls(**{**stored, "settings": Settings(**stored["settings"])})
+        except (KeyError, TypeError) as error:
+            raise Unavailable(f"the index {folder} is damaged: its metadata.json has been altered ({error})") from None
+
+    def require_fit(self, encoder: Encoder) -> None:
+        if (encoder.fingerprint, encoder.settings.vectors) != (self.fingerprint, self.settings.vectors):
+            raise FlintError(
+                f"the index was built with {self.checkpoint} at vectors={self.settings.vectors} and cannot be "
+                f"used with {encoder.name} at vectors={encoder.settings.vectors}"
+            )
+
+    def load_encoder(self, precision: str) -> Encoder:
+        return Encoder(self.load_network(), self.checkpoint, precision)
 
     def load_network(self, checkpoint: StrPath | None = None) -> Network:
         """The network that built the index, from its recorded place or from a copy at `checkpoint`."""

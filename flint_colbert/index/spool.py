@@ -10,16 +10,17 @@ import ujson
 from torch import Tensor
 
 from flint_colbert.errors import FlintError
+from flint_colbert.index.shelf import Passage
 from flint_colbert.index.store import Store
 from flint_colbert.progress import Advance
 
-# Takes texts and a function to report progress to; returns each text's vectors, [vectors, dim].
-Encode = Callable[[list[str], Advance], list[Tensor]]
+# Takes passages and a function to report progress to; returns each one's vectors, [vectors, dim].
+Encode = Callable[[list[Passage], Advance], list[Tensor]]
 
 
 class Spool:
     def __init__(self, path: Path, store: Store, encode: Encode, dim: int) -> None:
-        self._store, self._encode, self._dim = store, encode, dim
+        self.store, self._encode, self._dim = store, encode, dim
         self._database = sqlite3.connect(path)
         self._database.executescript("""
             PRAGMA journal_mode = TRUNCATE;
@@ -35,15 +36,15 @@ class Spool:
         statement = "SELECT row, halves FROM json_each(?) CROSS JOIN vectors ON row = value"
         found = dict(self._database.execute(statement, (ujson.dumps(rows),)))
         if missing := [row for row in rows if row not in found]:
-            documents = self._store.documents(missing)
-            encoded = self._encode([document.text for document in documents], advance)
-            for row, document, vectors in zip(missing, documents, encoded, strict=True):
+            found |= dict.fromkeys(missing, b"")  # a deleted row has no vectors
+            live = [passage for passage in self.store.passages(missing) if passage.id]
+            for passage, vectors in zip(live, self._encode(live, advance) if live else [], strict=True):
                 if not np.isfinite(vectors.numpy()).all():
-                    raise FlintError(f"the checkpoint gave document {document.id} vectors that are not finite")
-                found[row] = vectors.half().numpy().tobytes()
+                    raise FlintError(f"the checkpoint gave document {passage.id} vectors that are not finite")
+                found[passage.row] = vectors.half().numpy().tobytes()
             with self._database:
                 self._database.executemany("INSERT INTO vectors VALUES (?, ?)", ((row, found[row]) for row in missing))
-        joined = torch.frombuffer(bytearray().join(found[row] for row in rows), dtype=torch.float16)
+        joined = torch.from_numpy(np.frombuffer(bytearray().join(found[row] for row in rows), np.float16))
         return joined.view(-1, self._dim), np.array([len(found[row]) // (2 * self._dim) for row in rows])
 
     def forget_before(self, row: int) -> None:

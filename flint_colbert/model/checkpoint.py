@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 import ujson
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -12,7 +13,8 @@ from flint_colbert.errors import FlintError
 from flint_colbert.folders import StrPath
 from flint_colbert.model.layouts import FORMAT, Layout, read_layout
 from flint_colbert.model.network import Architecture, Network
-from flint_colbert.model.source import METADATA, locate, read_architecture
+from flint_colbert.model.settings import Settings
+from flint_colbert.model.source import METADATA, locate, read_architecture, read_json
 
 # Stock copies each key of a stored config onto its config object, then looks up every name in `assigned`.
 # With this as the first key, it raises the message before it can mistake FLINT for a token-level model.
@@ -41,6 +43,17 @@ def load_network(name: StrPath, **overrides: Any) -> Network:
         settings = settings.override(**{k: v for k, v in layout.token_level.items() if overrides.get(k) is None})
     network = Network(architecture, settings, architecture.build())
     assign_weights(network, layout.weights, name)
+    return network.eval()
+
+
+def mean_pooled(name: StrPath) -> Network:
+    """A sentence-transformers model as the single-vector baseline: the mean of its states, with no markers."""
+    architecture, layout = open_checkpoint(name)
+    width, tokens = architecture.config.hidden_size, read_json(locate(name) / "sentence_bert_config.json")
+    lengths = dict.fromkeys(["query_maxlen", "doc_maxlen"], tokens.get("max_seq_length") or architecture.window)
+    settings = Settings("single", 1, width, query_marker="", doc_marker="", query_expansion=0, **lengths)
+    network = Network(architecture, settings, architecture.build())
+    assign_weights(network, layout.weights | {"linear.weight": torch.eye(width)}, name)
     return network.eval()
 
 

@@ -13,7 +13,7 @@ from flint_colbert.data.text import check_texts
 from flint_colbert.folders import StrPath, absolute, new_folder, require_free
 from flint_colbert.model.checkpoint import load_network, write_checkpoint
 from flint_colbert.model.maxsim import score_all, stack
-from flint_colbert.model.network import Network
+from flint_colbert.model.network import Network, Reading
 from flint_colbert.model.runtime import Runtime, batch_tokens, choose_device, require_precision
 from flint_colbert.model.settings import Budget, Settings, Side
 from flint_colbert.model.source import lasting_name
@@ -35,7 +35,7 @@ class Encoder:
         self.name = name
         self.device = choose_device(device)
         require_precision(precision, self.device)
-        self._asked, self._loading = precision, threading.Lock()
+        self.asked_precision, self._loading = precision, threading.Lock()
         self._loaded: Runtime | None = None
         self.network = network.eval()
         for part in network.children():
@@ -84,7 +84,7 @@ class Encoder:
     @property
     def _runtime(self) -> Runtime:
         with self._loading:  # `cached_property` would load a copy for each waiting thread
-            self._loaded = self._loaded or Runtime(self.network, self._asked, self.device)
+            self._loaded = self._loaded or Runtime(self.network, self.asked_precision, self.device)
             return self._loaded
 
     def encode_queries(self, texts: Iterable[str]) -> Tensor:
@@ -127,6 +127,19 @@ class Encoder:
             else:
                 vectors = self.network.pool(states.float(), tokens, side)
             return vectors if on_cpu else list(torch.cat(vectors).cpu().split([len(text) for text in vectors]))
+
+    def read(self, texts: Iterable[str], side: Side, advance: Advance | None = None) -> list[Reading]:
+        """What the pooler is given of each text's first window. For anchors: token vectors, and their rarities."""
+        network = self.network
+
+        def work(tokens: Tokens) -> list[Reading]:
+            states = self._states(tokens, side).float()
+            read = (network.read(one[None], tokens.row(n), side) for n, one in enumerate(states))
+            return [(values.cpu(), weights.cpu()) for values, weights in read]
+
+        with torch.no_grad():
+            pieces = network.tokenizer.split(check_texts(texts, side))
+            return network.map_batches(work, pieces, side, batch_tokens(self.device), advance)
 
     def _states(self, tokens: Tokens, side: Side) -> Tensor:
         return self._runtime.steadily(tokens) if side == "query" and self.device.type != "cpu" else self.states(tokens)

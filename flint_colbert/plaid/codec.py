@@ -67,6 +67,8 @@ class Codec:
 
     def compress(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """vectors: [n, dim]; returns int32 codes [n] and uint8 residuals [n, dim * nbits / 8]."""
+        if not len(vectors):
+            return torch.empty(0, dtype=torch.int32), torch.empty(0, self.dim * self.nbits // 8, dtype=torch.uint8)
         codes, packed = nearest(vectors, self.centroids) if vectors.is_cuda else self._assign(vectors), []
         for some, their_codes in zip(vectors.split(_ROWS_AT_ONCE), codes.split(_ROWS_AT_ONCE), strict=True):
             residuals = (some.cpu().float() - self.centroids.index_select(0, their_codes)).numpy()

@@ -10,12 +10,13 @@ import torch
 import ujson
 from numba import njit
 
-from flint_colbert.errors import FlintError, first_line
+from flint_colbert.errors import FlintError, Unavailable, first_line
 from flint_colbert.folders import new_file
 from flint_colbert.plaid.codec import Codec
 from flint_colbert.plaid.packed import Chunk, PackedVectors, starts
 
 METADATA = "metadata.json"
+CODEC_FILES = ("buckets.pt", "avg_residual.pt", "centroids.pt")
 STOCK_FILES = re.compile(
     r"(centroids|avg_residual|buckets|ivf|ivf\.pid|sample\.\d+|\d+\.codes|\d+\.residuals)\.pt"
     r"|(metadata|plan|doclens\.\d+|\d+\.metadata)\.json"
@@ -30,36 +31,40 @@ def is_index(folder: Path) -> bool:
 def read_metadata(folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise FlintError(f"{folder} is not an index" if folder.exists() else f"there is no index at {folder}")
-    if not is_index(folder):
+    if not is_index(folder) and not (folder / METADATA).exists():
         raise FlintError(f"{folder} is not an index: it has no centroids.pt")
-    metadata: dict[str, Any] = _read(folder / METADATA)
+    metadata: dict[str, Any] = read_file(folder / METADATA)
     return metadata
 
 
 def read_codec(folder: Path) -> Codec:
-    cutoffs, weights = _read(folder / "buckets.pt")
-    return Codec(_read(folder / "centroids.pt").half(), cutoffs.float(), weights.float())
+    cutoffs, weights = read_file(folder / "buckets.pt")
+    return Codec(read_file(folder / "centroids.pt").half(), cutoffs.float(), weights.float())
+
+
+def chunk_paths(folder: Path, number: int) -> list[Path]:
+    return [folder / name for name in (f"{number}.codes.pt", f"{number}.residuals.pt", f"doclens.{number}.json")]
 
 
 def read_chunk(folder: Path, number: int) -> Chunk:
-    lengths = np.array(_read(folder / f"doclens.{number}.json"), np.int64)
-    return Chunk(_read(folder / f"{number}.codes.pt"), _read(folder / f"{number}.residuals.pt"), lengths)
+    codes, residuals, lengths = map(read_file, chunk_paths(folder, number))
+    return Chunk(codes, residuals, np.array(lengths, np.int64))
 
 
 def map_index(folder: Path) -> PackedVectors:
     """Memory-map an index, so that processes share one copy."""
     chunks = [read_chunk(folder, number) for number in range(read_metadata(folder)["num_chunks"])]
-    codec, (ivf, lengths) = read_codec(folder), _read(folder / "ivf.pid.pt")
+    codec, (ivf, lengths) = read_codec(folder), read_file(folder / "ivf.pid.pt")
     try:
         return PackedVectors(codec, chunks, ivf[: lengths.sum()].int(), lengths.long())
     except FlintError as error:
-        raise FlintError(f"the index {folder} is damaged: {error}") from None
+        raise Unavailable(f"the index {folder} is damaged: {error}") from None
 
 
 def write_codec(folder: Path, codec: Codec) -> None:
-    _write(folder / "buckets.pt", (codec.cutoffs, codec.weights))
-    _write(folder / "avg_residual.pt", codec.weights.abs().mean())  # stock loads it and never uses it
-    _write(folder / "centroids.pt", codec.centroids)
+    write_file(folder / "buckets.pt", (codec.cutoffs, codec.weights))
+    write_file(folder / "avg_residual.pt", codec.weights.abs().mean())  # stock loads it and never uses it
+    write_file(folder / "centroids.pt", codec.centroids)
 
 
 def has_codec(folder: Path) -> bool:
@@ -67,27 +72,26 @@ def has_codec(folder: Path) -> bool:
 
 
 def write_chunk(folder: Path, number: int, chunk: Chunk) -> None:
-    _write(folder / f"{number}.codes.pt", chunk.codes)
-    _write(folder / f"{number}.residuals.pt", chunk.residuals)
-    _write(folder / f"doclens.{number}.json", chunk.lengths.tolist())
+    for path, value in zip(chunk_paths(folder, number), (*chunk[:2], chunk.lengths.tolist()), strict=True):
+        write_file(path, value)
 
 
 def has_chunk(folder: Path, number: int) -> bool:
-    return (folder / f"doclens.{number}.json").exists()
+    return chunk_paths(folder, number)[-1].exists()
 
 
-def finish_index(folder: Path, chunk_count: int, config: dict[str, Any], **extra: Any) -> None:
-    """Write the inverted lists and the metadata for the codec and chunks in `folder`."""
+def finish_index(folder: Path, chunk_count: int, config: dict[str, Any]) -> dict[str, Any]:
+    """Write the inverted lists for the codec and chunks in `folder`. Returns what belongs in metadata.json."""
     codec, chunks = read_codec(folder), [read_chunk(folder, number) for number in range(chunk_count)]
     rows = vectors = 0
     for number, chunk in enumerate(chunks):
         counts = {"num_passages": len(chunk.lengths), "num_embeddings": len(chunk.codes)}
-        _write(folder / f"{number}.metadata.json", {"passage_offset": rows, "embedding_offset": vectors, **counts})
+        write_file(folder / f"{number}.metadata.json", {"passage_offset": rows, "embedding_offset": vectors, **counts})
         rows, vectors = rows + len(chunk.lengths), vectors + len(chunk.codes)
-    _write(folder / "ivf.pid.pt", invert(chunks, len(codec.centroids)))
+    write_file(folder / "ivf.pid.pt", invert(chunks, len(codec.centroids)))
     sizes = {"num_chunks": chunk_count, "num_partitions": len(codec.centroids), "num_embeddings": vectors}
     config = {**config, "dim": codec.dim, "nbits": codec.nbits}
-    _write(folder / METADATA, {"config": config, **sizes, "avg_doclen": vectors / rows, **extra})
+    return {"config": config, **sizes, "avg_doclen": round(vectors / rows, 3)}
 
 
 def invert(chunks: list[Chunk], centroids: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -123,20 +127,23 @@ def _deal_rows(
         row += 1
 
 
-def _read(path: Path) -> Any:
+def read_file(path: Path) -> Any:
     try:
         if path.suffix == ".json":
             return ujson.loads(path.read_bytes())
         return torch.load(path, "cpu", weights_only=True, mmap=True)
     except FileNotFoundError:
-        raise FlintError(f"the index {path.parent} is damaged: {path.name} is missing") from None
+        raise Unavailable(f"the index {path.parent} is damaged: {path.name} is missing") from None
     except (ValueError, RuntimeError, pickle.UnpicklingError) as error:
-        raise FlintError(f"the index {path.parent} is damaged: {path.name} ({first_line(error)[:80]})") from None
+        raise Unavailable(f"the index {path.parent} is damaged: {path.name} ({first_line(error)[:80]})") from None
 
 
-def _write(path: Path, value: Any) -> None:
+def write_file(path: Path, value: Any) -> None:
     with new_file(path) as partial, partial.open("wb") as file:
         if path.suffix == ".json":
             file.write(ujson.dumps(value, indent=2 if isinstance(value, dict) else 0).encode())
         else:
-            torch.save(value, file)
+            try:
+                torch.save(value, file)
+            except RuntimeError as error:  # torch hides a full disk behind its failure to close the archive
+                raise error.__context__ or error from None

@@ -1,6 +1,7 @@
 """Put the tuned scorer behind one stock `Searcher`."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from flint_colbert.model.runtime import choose_device
 from flint_colbert.plaid.codec import Codec
 from flint_colbert.plaid.files import map_index
 from flint_colbert.plaid.packed import Chunk, PackedVectors
+from flint_colbert.plugin.config import FlintConfig
+from flint_colbert.plugin.register import register
 from flint_colbert.search.scorer import Effort, Scorer
 
 
@@ -24,6 +27,14 @@ def accelerate(searcher: Searcher) -> Searcher:
     if not isinstance(searcher.dense_search, _DenseSearch):
         searcher.dense_search = _DenseSearch(searcher.ranker, searcher.config)
     return searcher
+
+
+def open_searcher(folder: Path, checkpoint: str | None, precision: str | None, accelerated: bool) -> Searcher:
+    """A stock `Searcher` that needs no collection. `precision` is None for an index that stock built."""
+    register()
+    config = FlintConfig(precision=precision) if precision else None
+    searcher = Searcher(str(folder), checkpoint, None if config else [""], config, verbose=0)
+    return accelerate(searcher) if accelerated else searcher
 
 
 class _DenseSearch:

@@ -20,7 +20,7 @@ class _Texts(Sequence[str]):
 
     def __getitem__(self, item: Any) -> Any:
         rows = range(len(self))[item]
-        texts = [document.text for document in self._store.documents(rows if isinstance(item, slice) else [rows])]
+        texts = [passage.text for passage in self._store.passages(rows if isinstance(item, slice) else [rows])]
         return texts if isinstance(item, slice) else texts[0]
 
     def __iter__(self) -> Iterator[str]:

@@ -10,6 +10,7 @@ from colbert.infra.config.core_config import DefaultVal
 
 from flint_colbert.errors import FlintError, require_choice
 from flint_colbert.folders import absolute
+from flint_colbert.index.layout import is_sharded
 from flint_colbert.index.record import Record
 from flint_colbert.model.checkpoint import NEEDS_PLUGIN
 from flint_colbert.model.layouts import needs_plugin
@@ -118,6 +119,8 @@ def load_from_checkpoint(stock: Callable[..., Any], cls: type, checkpoint_path: 
 
 def load_from_index(stock: Callable[..., Any], cls: type, index_path: Any) -> Any:
     folder: Path = absolute(index_path)
+    if is_sharded(folder):
+        raise FlintError(f"{folder} is sharded; a stock Searcher opens one shard, such as {folder / '0.shard'}")
     metadata = read_json(folder / METADATA)
     if "flint" not in metadata:
         return stock(ColBERTConfig, index_path)

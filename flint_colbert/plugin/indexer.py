@@ -17,7 +17,9 @@ from torch import Tensor
 from flint_colbert.data.collection import read_documents
 from flint_colbert.errors import FlintError, first_line, require_choice
 from flint_colbert.folders import absolute
-from flint_colbert.index.build import Builder, require_replaceable
+from flint_colbert.index.build import Builder
+from flint_colbert.index.layout import require_replaceable
+from flint_colbert.index.shelf import Passage
 from flint_colbert.index.spool import Encode
 from flint_colbert.plugin.checkpoint import FlintCheckpoint
 from flint_colbert.plugin.config import FlintConfig
@@ -43,16 +45,9 @@ def index(stock: Callable[..., str], self: Any, name: str, collection: Any, over
     config.adopt(checkpoint.encoder.settings)
     remembered = {key: getattr(config, key) for key in _REMEMBERED}
     with _in_process(config, checkpoint) if config.nranks == 1 else _in_workers(config) as encode:
-        builder = Builder(checkpoint.encoder, config.nbits, config.kmeans_niters, encode, remembered)
+        builder = Builder(checkpoint.encoder, config.nbits, False, False, config.kmeans_niters, encode, remembered)
         builder.build(path, documents, overwrite=bool(overwrite), reuse=overwrite in ("reuse", "resume"))
     return str(self.index_path)
-
-
-def persist_to_disk(stock: Callable[..., None], self: Any) -> None:
-    """Stock rewrites in place the files that other processes have mapped, and stores no text for what it adds."""
-    if isinstance(self.searcher.config, FlintConfig):
-        raise FlintError(f"IndexUpdater cannot save changes to the FLINT index {self.index_path}; index it again")
-    stock(self)
 
 
 def _passages(collection: Any) -> Iterator[tuple[int, Any]]:
@@ -77,9 +72,9 @@ def _passages(collection: Any) -> Iterator[tuple[int, Any]]:
 def _in_process(config: FlintConfig, checkpoint: FlintCheckpoint) -> Iterator[Encode]:
     encoder = CollectionEncoder(config, checkpoint)
 
-    def encode(texts: list[str], advance: Advance) -> list[Tensor]:
+    def encode(passages: list[Passage], advance: Advance) -> list[Tensor]:
         checkpoint.advance = advance
-        vectors, lengths = encoder.encode_passages(texts)
+        vectors, lengths = encoder.encode_passages([passage.text for passage in passages])
         return list(vectors.split(lengths))
 
     yield encode
@@ -95,7 +90,8 @@ def _in_workers(config: FlintConfig) -> Iterator[Encode]:
     portable.collection = None
     portable.assigned.pop("collection", None)
 
-    def encode(texts: list[str], advance: Advance) -> list[Tensor]:
+    def encode(passages: list[Passage], advance: Advance) -> list[Tensor]:
+        texts = [passage.text for passage in passages]
         size, vectors = -(-len(texts) // config.nranks), []
         for joined, lengths in pool.map(_encode_in_worker, [texts[n : n + size] for n in range(0, len(texts), size)]):
             vectors.extend(torch.from_numpy(joined).split(lengths))

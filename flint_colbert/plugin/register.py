@@ -14,7 +14,7 @@ from colbert.modeling.colbert import ColBERT
 from colbert.search.index_storage import IndexScorer
 from colbert.searcher import Searcher
 
-from flint_colbert.plugin import checkpoint, config, indexer, repairs, searcher
+from flint_colbert.plugin import checkpoint, config, indexer, repairs, searcher, updater
 
 # Each replacement takes what it replaces as its first argument.
 _HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
@@ -23,7 +23,8 @@ _HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
     (ColBERTConfig, "load_from_index", config.load_from_index),
     (ColBERT, "__init__", checkpoint.init_stock_model),
     (Indexer, "index", indexer.index),
-    (IndexUpdater, "persist_to_disk", indexer.persist_to_disk),
+    (IndexUpdater, "add", updater.add),
+    (IndexUpdater, "persist_to_disk", updater.persist_to_disk),
     (Searcher, "__init__", searcher.init_searcher),
     (IndexScorer, "retrieve", searcher.retrieve),
     (import_module("colbert.modeling.base_colbert"), "class_factory", repairs.class_factory),

@@ -40,10 +40,15 @@ class Scorer:
     def __init__(
         self, vectors: PackedVectors, rows: np.ndarray | None = None, device: torch.device | None = None
     ) -> None:
-        """`rows` are those that a search may return, in order; by default all that have a vector."""
+        """`rows` are those that a search may return, in order; by default all that have a vector.
+
+        The inverted lists must hold no others.
+        """
         self.vectors, self.backend = vectors, _backend(vectors, device or torch.device("cpu"))
         self.rows = np.flatnonzero(vectors.lengths).astype(np.int32) if rows is None else rows
-        self._mean_length = max(1.0, float(vectors.lengths.mean()))
+        self._mean_length = max(1.0, vectors.lengths.sum() / max(1, len(self.rows)))
+        self._returnable = np.zeros(len(vectors), bool)
+        self._returnable[self.rows] = True
 
     def search(self, query: Tensor, k: int, among: np.ndarray | None = None, effort: Effort | None = None) -> Found:
         """query: [vectors, dim]. Finds min(k, rows) rows, from `among` if given."""
@@ -62,6 +67,11 @@ class Scorer:
         with ThreadPoolExecutor(workers) as pool:
             return list(pool.map(lambda query: self._search(query, k, rows, effort, False), queries))
 
+    def score(self, query: Tensor, rows: np.ndarray) -> np.ndarray:
+        """The exact score of each of `rows`, which must be among `self.rows`."""
+        with self.backend.steps(self._lanes(query)) as steps:
+            return steps.scores(rows.astype(np.int32))
+
     def _search(self, query: Tensor, k: int, rows: np.ndarray, effort: Effort, spread: bool) -> Found:
         with self.backend.steps(self._lanes(query), spread) as steps:
             if len(rows) > effort.shortlist:
@@ -76,7 +86,7 @@ class Scorer:
         worthwhile = len(rows) > max(self.backend.scan_vectors / self._mean_length, 2 * wanted)
         while worthwhile and cells < len(self.vectors.codec.centroids):
             found = steps.probe(cells)
-            found = found if len(rows) == len(self.vectors) else _common(found, rows)
+            found = found if rows is self.rows else _common(found, rows)
             if len(found) >= wanted:
                 return found
             cells *= 2
@@ -93,11 +103,12 @@ class Scorer:
 
     def checked(self, among: np.ndarray) -> np.ndarray:
         """Those of `among` that can be returned, once each and in order."""
-        rows = np.unique(among)
+        rows = among if (among[1:] > among[:-1]).all() else np.unique(among)
         if len(rows) and (rows.dtype.kind not in "iu" or rows[0] < 0 or rows[-1] >= len(self.vectors)):
             stray = rows[0] if rows.dtype.kind not in "iu" or rows[0] < 0 else rows[-1]
             raise FlintError(f"there is no passage {stray}: the index has 0 to {len(self.vectors) - 1}")
-        return _common(rows.astype(np.int32), self.rows)
+        rows = rows.astype(np.int32)
+        return rows[self._returnable[rows]]
 
 
 def _common(some: np.ndarray, ordered: np.ndarray) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""HTTP, and adapters for other frameworks."""
