@@ -1,49 +1,50 @@
-"""What each part of the anchor pooler adds, by exact MaxSim on the splits that its settings were chosen on.
+"""What each part of the anchor pooler adds, or each share of BM25, by exact MaxSim on train and dev splits.
 
-python experiments/ablation.py
+python experiments/ablation.py [--hybrid]
 """
 
-from dataclasses import replace
-from itertools import islice
+import sys
 from unittest.mock import patch
 
+import bm25s
+import numpy as np
 import torch
 from common import colbertv2, dataset, ndcg, row
 
+from flint_colbert.index import hybrid
+from flint_colbert.index.words import terms
 from flint_colbert.model import anchor
 from flint_colbert.model.maxsim import score_all
 
 SPLITS = {"scifact": "train", "nfcorpus": "dev", "tomt-books": "dev"}
-QUERIES = 400
 PARTS = ["rarity", "ECHO_DISCOUNT", "CONTRAST", "LEAN"]
 WITHOUT = {"nothing": [], **{part.lower(): [part] for part in PARTS}, "all four": PARTS}
+SHARES = (0.1, 0.2, 0.3, 0.4, 0.5)
 
 
-@torch.no_grad()
-def read(encoder, texts, side):
-    """Each text's token vectors and their rarities, from its first window."""
-    network = encoder.network
-
-    def work(tokens):
-        return [network.read(one[None].float(), tokens.row(n), side) for n, one in enumerate(encoder.states(tokens))]
-
-    return network.map_batches(work, network.tokenizer.split(texts), side, 1280)
-
-
-def pooled(texts, without):
+def scores(sides, without=()):
     with patch.dict(vars(anchor), dict.fromkeys(without, 0.0)):
-        return [anchor.pool_anchors([v], 32, None if "rarity" in without else [r])[0] for v, r in texts]
+        weighed = "rarity" not in without
+        return score_all(*([anchor.pool_anchors([v], 32, [r] if weighed else None)[0] for v, r in s] for s in sides))
+
+
+def fused(semantic, queries, documents):
+    model = bm25s.BM25()
+    model.index(terms(documents), show_progress=False)
+    lexical = [model.get_scores(query or [""]) for query in terms(queries)]
+    for share in SHARES:
+        with patch.object(hybrid, "BM25_SHARE", share):
+            yield torch.tensor(np.stack([hybrid.fuse(a, a, b, b) for a, b in zip(semantic, lexical, strict=True)]))
 
 
 if __name__ == "__main__":
-    encoder = colbertv2()
-    row("without", *WITHOUT)
+    encoder, fuses = colbertv2(), "--hybrid" in sys.argv
+    row(*(["BM25's share", *SHARES] if fuses else ["without", *WITHOUT]))
     for name, split in SPLITS.items():
-        judged = dataset(name, split)
-        judged = replace(
-            judged, **{k: dict(islice(getattr(judged, k).items(), QUERIES)) for k in ("queries", "judgments")}
+        judged = dataset(name, split, most=400)
+        queries, documents = list(judged.queries.values()), [document.text for document in judged.documents()]
+        sides = encoder.read(queries, "query"), encoder.read(documents, "document")
+        tried = (
+            fused(scores(sides).numpy(), queries, documents) if fuses else (scores(sides, w) for w in WITHOUT.values())
         )
-        queries = read(encoder, list(judged.queries.values()), "query")
-        documents = read(encoder, [document.text for document in judged.documents()], "document")
-        scores = (score_all(pooled(queries, parts), pooled(documents, parts)) for parts in WITHOUT.values())
-        row(f"{name}, {split}", *(ndcg(judged, some) for some in scores))
+        row(f"{name}, {split}", *(ndcg(judged, some) for some in tried))

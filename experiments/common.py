@@ -7,6 +7,8 @@ import hashlib
 import os
 import sqlite3
 import time
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -27,8 +29,18 @@ def data(name):
     return Path(os.environ["FLINT_DATA"], name)
 
 
-def dataset(name, split="test"):
-    return Dataset.open(data(name), split)
+def dataset(name, split="test", most=None):
+    """With `most`, only that many of its queries."""
+    whole = Dataset.open(data(name), split)
+    return replace(
+        whole, **{part: dict(islice(getattr(whole, part).items(), most)) for part in ("queries", "judgments")}
+    )
+
+
+def token_level_index(name):
+    if not (path := WORK / "indexes" / f"tokens-{name}").exists():
+        flint.Index.build(path, data(name), colbertv2(vectors="all"))
+    return path
 
 
 def colbertv2(checkpoint=DEFAULT_CHECKPOINT, device="cpu", **settings):

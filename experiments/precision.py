@@ -1,4 +1,4 @@
-"""nDCG@10 by exact MaxSim at each precision, and how far each moves the token vectors from float32's.
+"""nDCG@10 by exact MaxSim at this CPU's default precision and at float32, and how far it moves token vectors.
 
 python experiments/precision.py [DATASET ...] [--documents]
 
@@ -19,10 +19,10 @@ if __name__ == "__main__":
     parser.add_argument("datasets", nargs="*", default=["scifact", "nfcorpus", "tomt-books"])
     parser.add_argument("--documents", action="store_true")
     given, default = parser.parse_args(), colbertv2(vectors="all")
-    encoders = {name: flint.Encoder(default.network, precision=name) for name in ("float32", "bfloat16", "int8")}
+    encoders = {"float32": flint.Encoder(default.network), default.precision: default}
 
     def pooled(texts):
-        return [pool_anchors([tokens], 32)[0] for tokens in texts]
+        return [pool_anchors([tokens], 32, [rarities])[0] for tokens, rarities in texts]
 
     row("data set", "precision", "nDCG@10", "mean cosine with float32")
     for name in given.datasets:
@@ -30,8 +30,9 @@ if __name__ == "__main__":
         texts = [document.text for document in judged.documents()]
         for precision, encoder in encoders.items():
             if given.documents or documents is None:
-                documents = pooled((encoder if given.documents else default).encode(texts, "document"))
-            queries = encoder.encode(judged.queries.values(), "query")
-            exact = exact or queries
-            cosine = (torch.cat(queries) * torch.cat(exact)).sum(dim=1).mean()
+                documents = pooled((encoder if given.documents else default).read(texts, "document"))
+            queries = encoder.read(judged.queries.values(), "query")
+            vectors = torch.cat([tokens for tokens, _ in queries])
+            exact = vectors if exact is None else exact
+            cosine = (vectors * exact).sum(dim=1).mean()
             row(name, precision, f"{ndcg(judged, score_all(pooled(queries), documents)):.4f}", f"{cosine:.4f}")

@@ -1,16 +1,17 @@
 """The paper's ablation: does self-attention after the pooler make a document's vectors collapse?
 
-python experiments/self_attention.py
+python experiments/self_attention.py [--backbone B] [--steps N] [--lr RATE]
 """
 
+import argparse
 from dataclasses import replace
 
-import torch
 from common import row
 from torch import nn
 from trained_models import MINILM, pairs
 
 from flint_colbert.data.examples import open_examples
+from flint_colbert.model.runtime import choose_device
 from flint_colbert.training.start import starting_network
 from flint_colbert.training.trainer import Trainer
 
@@ -32,14 +33,18 @@ class WithSelfAttention(nn.Module):
 
 
 if __name__ == "__main__":
-    examples = open_examples(pairs())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backbone", default=RECIPE.backbone)
+    parser.add_argument("--steps", type=int, default=RECIPE.steps)
+    parser.add_argument("--lr", type=float, default=RECIPE.lr)
+    given, examples = vars(parser.parse_args()), open_examples(pairs())
     row("start", "after the pooler", "mean cosine before", "after", "held-out MRR")
     for sharp in (False, True):
         for attends in (False, True):
-            recipe = replace(RECIPE, sharp_start=sharp)
-            network = starting_network(recipe, torch.device("cpu"))
+            recipe = replace(RECIPE, sharp_start=sharp, **given)
+            network = starting_network(recipe, choose_device(None))
             if attends:
-                network.pooler = WithSelfAttention(network.pooler)
+                network.pooler = WithSelfAttention(network.pooler).to(network.device)
             trainer = Trainer(network, examples, recipe)
             before = trainer.validate()
             list(trainer.run())

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -114,7 +115,7 @@ def _write_next(work: Workspace, old: Snapshot, incoming: Store, rows: np.ndarra
             write_parts(group, work.next, number, codec, new, record.hybrid)
             advance(1)
     known = {(work.target / name).stat().st_ino: digest for name, digest in record.files.items()}
-    counts = {"documents": record.documents - gone + written.documents, "collection": ""}
+    counts: dict[str, Any] = {"documents": record.documents - gone + written.documents, "collection": ""}
     record = replace(record, **counts, fields=sorted({*record.fields, *written.fields}), format=FORMAT)
     layout.seal(work.next, len(groups), old.metadata["config"], record, known)
 

@@ -114,7 +114,8 @@ class Shelf:
         return self._select(f"SELECT row, value {_WITH_IDS} CROSS JOIN rows ON document = number", ujson.dumps(ids))
 
     def rows_where(self, conditions: Sequence[Condition]) -> list[int]:
-        tests, values = [], []
+        tests: list[str] = []
+        values: list[object] = []
         for field, operator, texts, numbers in conditions:
             if operator in ("eq", "ne"):
                 having = "SELECT document FROM fields WHERE name = ? AND {} IN (SELECT value FROM json_each(?))"

@@ -27,7 +27,7 @@ def pool_anchors(texts: list[Tensor], vectors: int, rarities: list[Tensor] | Non
     """Pool each of `texts`, unit token vectors [tokens, dim], to [vectors, dim]. `rarities` weigh their tokens."""
     weighed = zip(texts, rarities or [tokens.new_ones(len(tokens)) for tokens in texts], strict=True)
     long = [_condensed(tokens, weights) for tokens, weights in weighed if len(tokens) > vectors]
-    merged = _merge(*zip(*long, strict=True), vectors)[0] if long else torch.empty(0, 1, 1)
+    merged = _merge(long, vectors)[0] if long else torch.empty(0, 1, 1)
     leaning = iter(normalize(merged - LEAN * merged.mean(dim=1, keepdim=True), dim=-1))
     return [next(leaning) if len(t) > vectors else t[torch.arange(vectors) % len(t)] for t in texts]
 
@@ -36,15 +36,15 @@ def _condensed(tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     while len(tokens) > _STRETCH:
         count = -(-len(tokens) // _STRETCH)
         stretches = zip(tokens.tensor_split(count), weights.tensor_split(count), strict=True)
-        parts = [_merge((some,), (their,), _CONDENSED) for some, their in stretches]
+        parts = [_merge([stretch], _CONDENSED) for stretch in stretches]
         tokens, weights = (torch.cat(part, dim=1)[0] for part in zip(*parts, strict=True))
     return tokens, weights
 
 
-def _merge(texts: tuple[Tensor, ...], rarities: tuple[Tensor, ...], vectors: int) -> tuple[Tensor, Tensor]:
-    """Unit vectors [texts, vectors, dim], and the weight that each has gathered."""
-    tokens, weights = pad_sequence(list(texts), batch_first=True), pad_sequence(list(rarities), batch_first=True)
-    lengths = torch.tensor([len(text) for text in texts])
+def _merge(texts: list[tuple[Tensor, Tensor]], vectors: int) -> tuple[Tensor, Tensor]:
+    """Each text is its tokens with their weights. Returns unit vectors [texts, vectors, dim], and their weights."""
+    tokens, weights = (pad_sequence(list(part), batch_first=True) for part in zip(*texts, strict=True))
+    lengths = torch.tensor([len(text) for text, _ in texts])
     with torch.autocast(tokens.device.type, enabled=False):
         plain, present = tokens.detach(), (weights > 0).to(tokens.dtype)[..., None]
         echoes = (plain @ plain.mT).sub_(1).mul_(_ECHO_SHARPNESS).exp_() @ present

@@ -50,7 +50,9 @@ def mean_pooled(name: StrPath) -> Network:
     """A sentence-transformers model as the single-vector baseline: the mean of its states, with no markers."""
     architecture, layout = open_checkpoint(name)
     width, tokens = architecture.config.hidden_size, read_json(locate(name) / "sentence_bert_config.json")
-    lengths = dict.fromkeys(["query_maxlen", "doc_maxlen"], tokens.get("max_seq_length") or architecture.window)
+    lengths: dict[str, Any] = dict.fromkeys(
+        ["query_maxlen", "doc_maxlen"], tokens.get("max_seq_length") or architecture.window
+    )
     settings = Settings("single", 1, width, query_marker="", doc_marker="", query_expansion=0, **lengths)
     network = Network(architecture, settings, architecture.build())
     assign_weights(network, layout.weights | {"linear.weight": torch.eye(width)}, name)

@@ -55,7 +55,8 @@ class Lane:
     def _take(self) -> list[tuple[Any, Future[Any]]]:
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._closed)
-            taken, room = [], self._batch
+            taken: list[tuple[Any, Future[Any]]] = []
+            room = self._batch
             while self._jobs and (not taken or self._jobs[0][1] <= room):
                 job, size, future = self._jobs.popleft()
                 taken.append((job, future))

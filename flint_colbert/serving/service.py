@@ -21,7 +21,7 @@ class Service:
         self.index, self.metrics = index, CollectorRegistry()
         self._searches = Lane(self._search_all, queue, _BATCH)
         self.reranks, self.writes = (Lane(_call_each, _SLOW_JOBS) for _ in range(2))
-        kept = {"namespace": "flint", "registry": self.metrics}
+        kept: dict[str, Any] = {"namespace": "flint", "registry": self.metrics}
         self._requests = Counter("requests", "Requests answered.", ["route", "status"], **kept)
         self._seconds = Histogram("request_seconds", "Time to answer.", ["route"], buckets=_SECONDS, **kept)
         self._batches = Histogram("batch_queries", "Queries encoded together.", buckets=(1, 2, 4, 8, 16, 32), **kept)
