@@ -11,7 +11,7 @@ from flint_colbert.plaid.codec import Codec
 from flint_colbert.plaid.files import invert
 from flint_colbert.plaid.packed import Chunk, PackedVectors
 from flint_colbert.search import reference
-from flint_colbert.search.cpu import CpuIndex
+from flint_colbert.search.cpu import CpuIndex, CpuSteps
 
 
 def unit(*shape):
@@ -67,4 +67,5 @@ def test_candidates(steps, lanes, lengths, dim):
         ranked = rows[reference.estimates(levels, rows.tolist(), vectors).argsort(descending=True, stable=True)]
         for count in (1, 7, 40):
             assert search.shortlist(rows, count).tolist() == sorted(ranked[:count], reverse=True)
-            assert search.probe(count).tolist() == reference.probed_rows(levels, count, vectors).tolist()
+            for most in (5, 10**6) if isinstance(search, CpuSteps) else (10**6,):  # a GPU keeps every row
+                assert search.probe(count, most).tolist() == reference.probed_rows(levels, count, most, vectors).tolist()

@@ -58,7 +58,7 @@ class _DenseSearch:
             offered = torch.tensor(scorer.rows if among is None else scorer.checked(among))
             among = filter_fn(offered.cuda() if self._ranker.use_gpu else offered).cpu().numpy()
         # Stock's settings can ask for more effort. They never ask for less: stock writes its own into the config.
-        least = Effort.for_k(k)
+        least = Effort.default(k, len(scorer.rows))
         effort = Effort(
             max(least.cells, self._config.ncells or 0), max(least.shortlist, (self._config.ndocs or 0) // 4)
         )

@@ -1,4 +1,4 @@
-"""Kernels that narrow an index to a shortlist, using centroid scores held as single bytes.
+"""Kernels that estimate rows from centroid scores held as single bytes.
 
 The table is [blocks, centroids, 32]: a centroid's scores against 32 query vectors fill one 256-bit register.
 """
@@ -20,7 +20,6 @@ from flint_colbert.search.simd import (
     to_bytes,
     to_floats,
     total,
-    trailing_zeros,
 )
 
 BLOCK = 32  # query vectors in one row of the table
@@ -134,57 +133,6 @@ def score_centroids(
 def _tables(blocks: int, centroids: int) -> tuple[np.ndarray, np.ndarray]:
     # Numba aligns to 32 bytes and NumPy to 16, where half the rows would straddle two cache lines.
     return np.empty((blocks, centroids, BLOCK), np.uint8), np.empty((blocks, centroids // GROUP, BLOCK), np.uint8)
-
-
-@njit(cache=True, nogil=True)
-def best_positions(values: np.ndarray, count: int, top: int) -> np.ndarray:
-    """Positions, in order, of the `count` largest whole numbers of at most `top`. Earlier ones win ties."""
-    tally = np.zeros(top + 1, np.int32)
-    for value in values:
-        tally[np.uint32(value)] += 1
-    count = min(count, len(values))
-    least, room = top, count
-    while tally[least] < room:
-        room -= tally[least]
-        least -= 1
-    positions, found = np.empty(count, np.int64), 0
-    for position, value in enumerate(values):
-        if value >= least and (value > least or room > 0):
-            room -= value == least
-            positions[found] = position
-            found += 1
-    return positions
-
-
-@njit(cache=True, nogil=True)
-def probe(
-    table: np.ndarray, peaks: np.ndarray, lanes: int, cells: int, ivf: np.ndarray, starts: np.ndarray, rows: int
-) -> np.ndarray:
-    """The rows, in order, in the best `cells` lists of each query vector. See `reference.probed_rows`."""
-    opened = np.zeros(len(starts) - 1, np.bool_)
-    marks = np.zeros(rows // 64 + 1, np.uint64)
-    most = 0
-    for query in range(lanes):
-        block, lane = divmod(query, BLOCK)
-        groups = best_positions(peaks[block, :, lane], cells, 255)
-        levels = np.empty(len(groups) * GROUP, np.uint8)
-        for n in range(len(levels)):
-            cell = groups[n // GROUP] * GROUP + n % GROUP
-            levels[n] = table[block, cell, lane] if cell < len(opened) else 0
-        for n in best_positions(levels, cells, 255):
-            cell = groups[n // GROUP] * GROUP + n % GROUP
-            if cell < len(opened) and not opened[cell]:
-                opened[cell] = True
-                most += starts[cell + 1] - starts[cell]
-                for row in ivf[starts[cell] : starts[cell + 1]]:
-                    marks[np.uint64(row >> 6)] |= np.uint64(1) << np.uint64(row & 63)
-    found, count = np.empty(most, np.int32), 0
-    for place, word in enumerate(marks):
-        while word:
-            found[count] = place * 64 + trailing_zeros(word)
-            count += 1
-            word &= word - np.uint64(1)
-    return found[:count]
 
 
 @njit(cache=True, nogil=True)

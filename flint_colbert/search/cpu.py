@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from flint_colbert.plaid.packed import PackedVectors, starts
-from flint_colbert.search.candidates import BLOCK, best_positions, estimate, probe, quantise_centroids, score_centroids
+from flint_colbert.search.candidates import BLOCK, estimate, quantise_centroids, score_centroids
+from flint_colbert.search.probe import best_positions, most_voted, weigh_lists
 from flint_colbert.search.rescore import Stored, rescore
 
 # One search at a time spreads over the cores: Numba's fallback pool aborts when two threads enter it.
@@ -71,9 +72,10 @@ class CpuSteps:
     def levels(self) -> np.ndarray:
         return self._tables[0]
 
-    def probe(self, cells: int) -> np.ndarray:
-        rows: np.ndarray = probe(*self._tables, len(self._query), cells, *self._index.lists, len(self._index.vectors))
-        return rows
+    def probe(self, cells: int, most: int) -> np.ndarray:
+        vectors = self._index.vectors
+        weights = weigh_lists(*self._tables, len(self._query), cells, len(vectors.codec.centroids))
+        return most_voted(weights, *self._index.lists, len(vectors), most, self._threads)
 
     def shortlist(self, rows: np.ndarray, count: int) -> np.ndarray:
         table, stored = self.levels, self._index.stored

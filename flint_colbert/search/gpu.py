@@ -69,7 +69,8 @@ class GpuSteps:
         kernels.centroid_levels[grid](query, len(query), self._scale, index.centroids, count, table, **index.shape)
         return table
 
-    def probe(self, cells: int) -> np.ndarray:
+    def probe(self, cells: int, most: int) -> np.ndarray:
+        """Every row in the lists, since a GPU estimates them in less time than it would count their votes."""
         index, levels = self._index, self.levels.mT.flatten(0, 1)[: len(self._query)]
         opened = _best_positions(levels, cells).unique()
         first = index.ivf_starts[opened]

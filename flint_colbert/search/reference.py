@@ -6,6 +6,7 @@ from torch import Tensor
 from flint_colbert.model.maxsim import maxsim, stack
 from flint_colbert.plaid.packed import PackedVectors
 from flint_colbert.search.candidates import STEPS_PER_UNIT, ZERO_LEVEL
+from flint_colbert.search.probe import MOST_VOTES, UNRELATED_LEVEL
 
 
 def centroid_levels(query: Tensor, centroids: Tensor) -> Tensor:
@@ -14,11 +15,12 @@ def centroid_levels(query: Tensor, centroids: Tensor) -> Tensor:
     return (scores * STEPS_PER_UNIT + ZERO_LEVEL).round().clamp(0, 255).to(torch.uint8)
 
 
-def probed_rows(levels: Tensor, cells: int, vectors: PackedVectors) -> Tensor:
-    """The rows in each query vector's best `cells` inverted lists."""
-    best = levels.argsort(dim=0, descending=True, stable=True)[:cells]
-    centroid_of_entry = torch.repeat_interleave(vectors.ivf_lengths)
-    return vectors.ivf[torch.isin(centroid_of_entry, best)].unique()
+def probed_rows(levels: Tensor, cells: int, most: int, vectors: PackedVectors) -> Tensor:
+    """Each query vector's best `cells` inverted lists vote for their rows. The best `most` stay, with their ties."""
+    best, lists = (part[:cells].flatten() for part in levels.long().sort(dim=0, descending=True, stable=True))
+    weights = torch.bincount(lists, (best - UNRELATED_LEVEL).clamp(min=1), len(levels))
+    votes = torch.bincount(vectors.ivf, weights.repeat_interleave(vectors.ivf_lengths)).clamp(max=MOST_VOTES)
+    return (votes >= votes.topk(min(most, len(votes))).values[-1].clamp(min=1)).nonzero()[:, 0]
 
 
 def estimates(levels: Tensor, rows: list[int], vectors: PackedVectors) -> Tensor:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Found = tuple[np.ndarray, np.ndarray]  # rows, best first, and their scores
 
 _CANDIDATES_PER_RESCORED = 4
+_SMALL_INDEX = 30_000
 
 
 class Effort(NamedTuple):
@@ -30,8 +31,16 @@ class Effort(NamedTuple):
     shortlist: int  # rows scored exactly
 
     @classmethod
-    def for_k(cls, k: int) -> "Effort":
-        return cls(cells=4 if k <= 100 else 6, shortlist=k + round(80 * math.sqrt(min(k, 100))))
+    def default(cls, k: int, rows: int) -> "Effort":
+        """A larger index has finer lists and more near misses, so both grow slowly with it."""
+        growth = max(1.0, rows / _SMALL_INDEX)
+        cells = (4 if k <= 100 else 6) * growth**0.33
+        return cls(round(cells), k + round(36 * math.sqrt(min(k, 100)) * growth**0.2))
+
+    @property
+    def candidates(self) -> int:
+        """Rows that are estimated."""
+        return max(round(600 * math.sqrt(self.shortlist)), _CANDIDATES_PER_RESCORED * self.shortlist)
 
 
 class Scorer:
@@ -60,7 +69,7 @@ class Scorer:
         """What `search` finds for each. Many queries get a core each, which wastes less than sharing out each one."""
         require_count("k", k)
         rows = self.rows if among is None else self.checked(among)
-        cells, shortlist = effort or Effort.for_k(k)
+        cells, shortlist = effort or Effort.default(k, len(self.rows))
         effort, workers = Effort(cells, max(shortlist, k)), self.backend.workers()
         if workers == 1 or len(queries) < 4 * workers:
             return [self._search(query, k, rows, effort, True) for query in queries]
@@ -85,7 +94,7 @@ class Scorer:
         cells, wanted = effort.cells, effort.shortlist * _CANDIDATES_PER_RESCORED
         worthwhile = len(rows) > max(self.backend.scan_vectors / self._mean_length, 2 * wanted)
         while worthwhile and cells < len(self.vectors.codec.centroids):
-            found = steps.probe(cells)
+            found = steps.probe(cells, effort.candidates * cells // effort.cells * len(self.rows) // len(rows))
             found = found if rows is self.rows else _common(found, rows)
             if len(found) >= wanted:
                 return found

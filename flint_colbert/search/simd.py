@@ -252,8 +252,3 @@ def _dot4_portable(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     for start in (0, 1):
         sums = builder.add(sums, builder.sext(_shuffle(builder, pairs, pairs, range(start, count // 2, 2)), sums.type))
     return sums
-
-
-@intrinsic
-def trailing_zeros(typing: Any, word: Any) -> Any:
-    return types.int64(types.uint64), lambda context, builder, _, args: builder.cttz(args[0], cgutils.true_bit)
