@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -56,10 +56,12 @@ class _Bar(tqdm):
 @cache
 def _download(name: str) -> Path:
     small = [*_ARCHITECTURE_FILES, METADATA, "modules.json", "*sentence*.json", "*_Dense/*"]
+    # One connection serves every file. httpcore2 cannot open further ones under a very long HF_HUB_ETAG_TIMEOUT.
+    download = partial(snapshot_download, name, max_workers=1, tqdm_class=_Bar)
     try:
-        folder = Path(snapshot_download(name, allow_patterns=[*small, "model*.safetensors"], tqdm_class=_Bar))
+        folder = Path(download(allow_patterns=[*small, "model*.safetensors"]))
         if not any(folder.glob("model*.safetensors")):
-            snapshot_download(name, allow_patterns=["pytorch_model*.bin"], tqdm_class=_Bar)
+            download(allow_patterns=["pytorch_model*.bin"])
     except Exception as error:  # its type depends on the HTTP client of the hub library's version
         raise FlintError(
             f"unknown checkpoint {name}: there is no such folder, and the hub did not give it ({first_line(error)})"
