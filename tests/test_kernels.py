@@ -68,4 +68,6 @@ def test_candidates(steps, lanes, lengths, dim):
         for count in (1, 7, 40):
             assert search.shortlist(rows, count).tolist() == sorted(ranked[:count], reverse=True)
             for most in (5, 10**6) if isinstance(search, CpuSteps) else (10**6,):  # a GPU keeps every row
-                assert search.probe(count, most).tolist() == reference.probed_rows(levels, count, most, vectors).tolist()
+                assert (
+                    search.probe(count, most).tolist() == reference.probed_rows(levels, count, most, vectors).tolist()
+                )

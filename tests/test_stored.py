@@ -1,17 +1,27 @@
 """What each released format stored must open whole. Add a folder to stored/ for a new format; never change one."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 import flint_colbert as flint
+from flint_colbert.index.info import describe
+
+STORED = Path(__file__).with_name("stored")
+CHECKPOINT = STORED / "format-1" / "checkpoint"  # checkpoints have had one format
 
 
-@pytest.mark.parametrize("folder", sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.name)
-def test_a_stored_checkpoint_and_index_give_the_hits_that_they_gave(folder):
+@pytest.mark.parametrize("folder", sorted(STORED.iterdir()), ids=lambda path: path.name)
+def test_a_stored_index_gives_the_hits_that_it_gave_and_can_be_changed(folder, tmp_path):
     expected = json.loads((folder / "expected.json").read_text())
-    hits = flint.Index.open(folder / "index", folder / "checkpoint").search(expected["query"], 100)
+    index = flint.Index.open(shutil.copytree(folder / "index", tmp_path / "index"), CHECKPOINT)
+    hits = index.search(expected["query"], 100)
     assert [(hit.id, hit.score, hit.text) for hit in hits] == [
         (identifier, pytest.approx(score, abs=5e-3), text) for identifier, score, text in expected["hits"]
     ]
+    index.add([{"id": "new", "text": "bap", "kind": "new"}])
+    index.delete([hits[0].id])
+    assert [hit.id for hit in index.search("bap", where={"kind": "new"})] == ["new"]
+    assert describe(index.path, verify=True)["documents"] == len(hits)
