@@ -83,6 +83,8 @@ def test_quotes_in_colberts_format_are_text(tmp_path):
         ("c.jsonl", '{"_id": "a", "text": "x"}\n{"_id": \n', "line 2"),
         ("c.jsonl", '{"_id": "a", "text": 7}\n', "not text"),
         ("c.jsonl", '{"_id": null, "text": "x"}\n', "an id must be"),
+        ("c.jsonl", '{"id": 1, "title": "t", "summary": "x"}\n', "no column is named text"),
+        ("c.tsv", "Otters hold hands.\tMED-10\n", "text seems to come before the id"),
         ("c.jsonl", '{"text": "x"}\n', "no column is named id"),
     ],
 )
@@ -136,6 +138,10 @@ def test_parquet_and_hugging_face_datasets_keep_their_other_columns(tmp_path, na
         assert list(read_documents(source)) == [("7", "x", {"day": "2024-02-01"}), ("8", "y", None)]
     with pytest.raises(FlintError, match="not a whole Parquet"):
         pairs(write(tmp_path, "cut.parquet", (tmp_path / "c.parquet").read_bytes()[:-9]))
+
+
+def test_a_json_array_is_read_as_its_records(tmp_path):
+    assert pairs(write(tmp_path, "c.json", '\n[\n {"id": "a",\n "text": "x"}\n]')) == [("a", "x")]
 
 
 def test_columns_can_be_named(tmp_path):

@@ -96,7 +96,7 @@ def _from_python(position: int, item: Any, columns: Columns, numbered: bool) -> 
         identifier = check_id(item.id, where)
         return Document(identifier, check_text(item.text, f"document {identifier}"), as_metadata(item.metadata, where))
     if isinstance(item, Mapping) and "id" in columns.find(list(item)):
-        fields = pick_fields(dict(item), columns, where)
+        fields = pick_fields(dict(item), columns, where, position == 0)
         return _from_fields(fields, where)._replace(id=check_id(fields["id"], where))
     paired = isinstance(item, tuple | list) and len(item) == 2
     if not paired and not (numbered and columns.names["id"] == DOCUMENTS.names["id"]):
@@ -105,7 +105,7 @@ def _from_python(position: int, item: Any, columns: Columns, numbered: bool) -> 
     identifier = check_id(key, where)
     where = f"document {identifier}"
     if isinstance(value, Mapping):  # BEIR's own loader gives {id: {"title": ..., "text": ...}}
-        fields = pick_fields({**value, columns.names["id"].split()[0]: key}, columns, where)
+        fields = pick_fields({**value, columns.names["id"].split()[0]: key}, columns, where, position == 0)
         return _from_fields(fields, where)._replace(id=identifier)
     return Document(identifier, check_text(value, where))
 

@@ -27,13 +27,18 @@ def read_table(path: Path, columns: Columns) -> Iterator[Row]:
     return _json_rows(path, columns) if suffix(path) in JSON_SUFFIXES else _delimited_rows(path, columns)
 
 
-def pick_fields(record: dict[str, Any], columns: Columns, where: str) -> dict[str, Any]:
+def pick_fields(record: dict[str, Any], columns: Columns, where: str, first: bool = False) -> dict[str, Any]:
     keys = list(record)
     found = columns.find(keys)
-    # A record may hold a title alone.
-    if fault := columns.missing({"text": 0, **found} if "title" in found else found, keys):
+    # A record may hold a title alone. If the first has other columns too, its text is likely under another name.
+    titled = "title" in found and not (first and any(isinstance(record[key], str) for key in _others(keys, found)))
+    if fault := columns.missing({"text": 0, **found} if titled else found, keys):
         raise FlintError(f"{where}: {fault}")
     return _by_field(keys, list(record.values()), found)
+
+
+def _others(names: list[str], found: dict[str, int]) -> list[str]:
+    return [name for position, name in enumerate(names) if position not in found.values()]
 
 
 def _by_field(names: list[str], values: list[Any], found: dict[str, int]) -> dict[str, Any]:
@@ -52,18 +57,23 @@ def _parquet_rows(path: Path, columns: Columns) -> Iterator[Row]:
             records = (record for batch in parquet.ParquetFile(file).iter_batches(1024) for record in batch.to_pylist())
             for number, record in enumerate(records, start=1):
                 if any(value is not None for value in record.values()):
-                    yield number, pick_fields(record, columns, at(path, number))
+                    yield number, pick_fields(record, columns, at(path, number), number == 1)
     except ArrowException as error:
         raise FlintError(f"{path} is not a whole Parquet file: {first_line(error)}") from None
 
 
 def _json_rows(path: Path, columns: Columns) -> Iterator[Row]:
-    for number, line in enumerate(lines(path), start=1):
-        if line.strip():
-            record = parse_json(line, at(path, number))
-            if not isinstance(record, dict):
-                raise FlintError(f"{at(path, number)}: expected one JSON object a line")
-            yield number, pick_fields(record, columns, at(path, number))
+    """One object a line, or one array of them, whose items then count as its lines."""
+    records: Iterator[tuple[int, Any]]
+    if next(filter(None, map(str.strip, lines(path))), "").startswith("["):
+        records = enumerate(parse_json("".join(lines(path)), str(path)), start=1)
+    else:
+        filled = ((number, line) for number, line in enumerate(lines(path), start=1) if line.strip())
+        records = ((number, parse_json(line, at(path, number))) for number, line in filled)
+    for place, (number, record) in enumerate(records):
+        if not isinstance(record, dict):
+            raise FlintError(f"{at(path, number)}: expected one JSON object a line")
+        yield number, pick_fields(record, columns, at(path, number), place == 0)
 
 
 def _delimited_rows(path: Path, columns: Columns) -> Iterator[Row]:
@@ -73,6 +83,8 @@ def _delimited_rows(path: Path, columns: Columns) -> Iterator[Row]:
     separator, header_line, header = _find_header(path, start, columns) or (_find_separator(path, start), 0, [])
     if columns.needs_header and not header:
         raise FlintError(f"{at(path, start[0][0])}: {columns.missing({}, _split(start[0][1], separator))}")
+    if not header and "id" in columns.names and all(_text_comes_first(line, separator) for _, line in start):
+        raise FlintError(f"{at(path, start[0][0])}: the text seems to come before the id; add a header that names them")
     found = columns.find(header) if header else {field: n for n, field in enumerate(columns.names)}
     most, least = len(header) or len(found), max(found[field] for field in columns.required) + 1
     quoted = separator != "\t" or _tabs_are_quoted(path, header_line)
@@ -88,6 +100,11 @@ def _delimited_rows(path: Path, columns: Columns) -> Iterator[Row]:
                 f"{at(path, number)}: expected {expected}, separated by {name}; found {len(cells)} cell(s)"
             )
         yield number, _by_field(header, cells, found)
+
+
+def _text_comes_first(line: str, separator: str) -> bool:
+    words = [len(cell.split()) for cell in _split(line, separator)]
+    return len(words) == 2 and words[0] > 2 and words[1] == 1
 
 
 def _split(line: str, separator: str) -> list[str]:
