@@ -2,23 +2,27 @@
 
     python experiments/end_to_end.py SIZE [--constbert CHECKPOINT]
 
-By default ConstBERT is ours, from `distilled.py scifact --pooler constbert`.
+By default ConstBERT is ours, distilled for a minute on 500 of SciFact's documents.
 """
 
 import argparse
 import contextlib
 import sys
+from itertools import islice
+from pathlib import Path
 
 from colbert import Checkpoint, Searcher
 from colbert.infra import ColBERTConfig
-from common import WORK, dataset, interleaved, row
-from synthetic import Corpus, overlap
+from common import WORK, colbertv2, dataset, interleaved, row
+from synthetic import Corpus, cached, overlap
 
 import flint_colbert as flint
 from flint_colbert.model.settings import DEFAULT_CHECKPOINT
 from flint_colbert.model.source import locate
+from flint_colbert.training.distill import distill
 
 K, TOKENS, QUERIES = 1000, 200, 10
+OURS = WORK / "constbert-scifact"
 PAPER = {"ncells": 4, "centroid_score_threshold": 0.4, "ndocs": 4096}
 
 
@@ -26,6 +30,13 @@ def long_queries(corpus):
     """The first that have 195 to 215 tokens, so that none is cut."""
     texts, tokenizer = dataset("tomt-books").queries.values(), corpus.encoder.network.architecture.tokenizer
     return [text for text in texts if -5 <= len(tokenizer(text).input_ids) + 1 - TOKENS <= 15][:QUERIES]
+
+
+def exact(corpus, texts):
+    corpus.build()
+    return cached(
+        f"exact-{corpus.path.name}-200", lambda: corpus.best(corpus.encoder.encode(texts, "query"), 10)
+    ).tolist()
 
 
 def systems(corpus, model):
@@ -47,20 +58,24 @@ def systems(corpus, model):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", type=int)
-    parser.add_argument("--constbert", default=str(WORK / "constbert-scifact"))
+    parser.add_argument("--constbert", default=str(OURS))
+    parser.add_argument("--prepare", action="store_true", help="only build what the timing needs")
     given = parser.parse_args()
+    if Path(given.constbert) == OURS and not OURS.exists():
+        distill(
+            colbertv2(vectors="all"), OURS, islice(dataset("scifact").documents(), 500), pooler="constbert", minutes=1
+        )
     flint.register()
     corpora = {"ConstBERT": Corpus(given.size, given.constbert), "FLINT": Corpus(given.size)}
     texts, ways = long_queries(corpora["FLINT"]), {}
+    wanted = {model: exact(corpus, texts) for model, corpus in corpora.items()}
+    if given.prepare:
+        sys.exit()
     with contextlib.redirect_stdout(sys.stderr):
         for model, corpus in corpora.items():
-            corpus.build()
             ways |= systems(corpus, model)
         found = {key: [work(text) for text in texts] for key, work in ways.items()}
         times = interleaved(ways, texts)
-    wanted = {
-        model: corpus.best(corpus.encoder.encode(texts, "query"), 10).tolist() for model, corpus in corpora.items()
-    }
     row("model", f"stack, {len(texts)} queries", "median ms", "speed-up", "overlap with its exact top 10")
     for (model, stack), milliseconds in times.items():
         ratio = next(iter(times.values())) / milliseconds

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from flint_colbert.search.scorer import Found, Scorer
 
-BM25_SHARE = 0.3  # chosen on train and dev splits by experiments/ablation.py
+BM25_SHARE = 0.4  # chosen on train and dev splits by experiments/ablation.py
 
 _SPARE = 100  # rows beyond k that each side puts forward
 _BACKGROUND = 256  # rows that show a query's usual MaxSim
