@@ -5,6 +5,7 @@ python experiments/serving.py [--seconds 300]
 
 import argparse
 import asyncio
+import json
 import logging
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from http.client import HTTPConnection
 from itertools import count
 from pathlib import Path
 
@@ -93,21 +95,32 @@ async def connected(port, query):
     raise SystemExit("the server did not start")
 
 
+def overhead(index, port, queries):
+    connection, times = HTTPConnection("127.0.0.1", port), []
+
+    def post(query):
+        connection.request("POST", "/search", json.dumps({"query": query}), {"Content-Type": "application/json"})
+        assert json.load(connection.getresponse())["hits"]
+
+    for query in queries:
+        marks = [time.perf_counter()]
+        for search in (index.search, index.search, post, post):  # the first of a pair lets the other's threads rest
+            search(query)
+            marks.append(time.perf_counter())
+        times.append(np.diff(marks)[[1, 3]] * 1000)
+    print(f"Median ms in process and over HTTP: {np.median(times, axis=0)}; gap: {np.median(np.diff(times)):.2f}")
+
+
 async def ours(path, queries, seconds):
     port, index = free_port(), flint.Index.open(path)
-    expected = dict(zip(queries, ([hit.id for hit in hits] for hits in index.search_many(queries)), strict=True))
+    expected = {query: [hit.id for hit in index.search(query)] for query in queries} if seconds else {}
     command = [sys.executable, "-m", "flint_colbert", "serve", path, f"--port={port}"]
     server = subprocess.Popen(command, env={**os.environ, "FLINT_TOKEN": TOKEN})
     try:
         async with await connected(port, queries[0]) as session:
-            gaps = []
-            for query in queries[:100]:
-                marks = [time.perf_counter()]
-                for over_http in (False, False, True, True):  # the first of each pair lets the other's threads rest
-                    await ask(session, query) if over_http else index.search(query)
-                    marks.append(time.perf_counter())
-                gaps.append(np.diff(marks)[[1, 3]] * 1000)
-            print(f"Median ms, in process and HTTP: {np.median(gaps, axis=0)}; gap: {np.median(np.diff(gaps)):.2f}")
+            overhead(index, port, queries[:70])
+            if not seconds:
+                return None
             (answers, rate), (kept, memory) = await asyncio.gather(
                 load(session, queries, seconds), write(session, seconds, server.pid)
             )
@@ -138,15 +151,12 @@ def free_port():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=300)
+    parser.add_argument("--seconds", type=int, default=300, help="0 measures only what HTTP adds")
     seconds, judged = parser.parse_args().seconds, dataset("scifact")
     queries = list(judged.queries.values())
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-        rates = [
-            asyncio.run(stock(token_level_index("scifact"), queries, seconds / 10)),
-            asyncio.run(
-                ours(flint.Index.build(Path(scratch, "index"), judged.corpus, colbertv2()).path, queries, seconds)
-            ),
-        ]
-    row("queries a second", "Flask and stock", "flint serve, with writes", "ratio")
-    row("SciFact", *rates, rates[1] / rates[0])
+        path = flint.Index.build(Path(scratch, "index"), judged.corpus, colbertv2()).path
+        if rate := asyncio.run(ours(path, queries, seconds)):
+            theirs = asyncio.run(stock(token_level_index("scifact"), queries, seconds / 10))
+            row("queries a second", "Flask and stock", "flint serve, with writes", "ratio")
+            row("SciFact", theirs, rate, rate / theirs)

@@ -1,17 +1,16 @@
 """The HTTP routes."""
 
+import math
 import re
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
-import numpy as np
 import ujson
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from scipy.special import softmax
 
 from flint_colbert import __version__
 from flint_colbert.data.collection import Document
@@ -77,7 +76,8 @@ async def search(body: schema.Search, request: Request) -> Response:
 async def colbert_search(asked: Annotated[schema.ColbertSearch, Query()], request: Request) -> Response:
     """Answers as ColBERT's own server does. A `pid` is the document's id, as a number if it is one."""
     hits = await request.app.state.service.search(asked.query, k=min(asked.k, _COLBERT_MOST_HITS))
-    chances = softmax(np.array([hit.score for hit in hits])).tolist() if hits else []
+    odds = [math.exp(hit.score - hits[0].score) for hit in hits]
+    chances = [one / sum(odds) for one in odds]
     topk = [
         {"text": hit.text, "long_text": hit.text, "pid": _pid(hit.id), "rank": n, "score": hit.score, "prob": chance}
         for n, (hit, chance) in enumerate(zip(hits, chances, strict=True), start=1)
