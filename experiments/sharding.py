@@ -12,10 +12,14 @@ from unittest.mock import patch
 from common import WORK, colbertv2, dataset, interleaved, row
 
 import flint_colbert as flint
-from flint_colbert.evaluation.evaluate import index_run
+from flint_colbert.evaluation.evaluate import search_all
 from flint_colbert.evaluation.metrics import score_run
 from flint_colbert.index import cluster, sharding
 from flint_colbert.plaid import files
+
+
+def index_run(judged, index):
+    return {key: {hit.id: hit.score for hit in hits} for key, hits in search_all(judged.queries, index, 11)}
 
 
 def build_and_die_once(shard, *arguments):

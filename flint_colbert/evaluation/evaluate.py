@@ -1,7 +1,9 @@
 """Score an encoder on a judged data set, through an index or by exact MaxSim."""
 
+import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -54,7 +56,9 @@ def search_all(queries: dict[str, str], index: Index, k: int, **filters: Any) ->
     remaining = iter(queries.items())
     with progress("Searching", len(queries)) as advance:
         while some := dict(islice(remaining, _QUERIES_AT_ONCE)):
-            yield from zip(some, index.search_many(some.values(), k, **filters), strict=True)
+            with redirect_stdout(sys.stderr):  # Ray reports a restarted actor on stdout, where the results go
+                found = index.search_many(some.values(), k, **filters)
+            yield from zip(some, found, strict=True)
             advance(len(some))
 
 

@@ -31,8 +31,10 @@ class _Actor:
     def documents(self, seal: str, ids: list[str]) -> list[Document]:
         return self._at(seal).documents(ids)
 
-    def search(self, seal: str, request: Request) -> tuple[list[list[Hit]], set[str]]:
-        return self._at(seal).search(request._replace(vectors=[torch.tensor(query) for query in request.vectors]))
+    def search(self, seal: str, request: Request) -> tuple[list[list[tuple[Any, ...]]], set[str]]:
+        """Hits travel as tuples, which pickle far faster."""
+        found, present = self._at(seal).search(request._replace(vectors=[*map(torch.tensor, request.vectors)]))
+        return [[(hit.id, hit.score, hit.text, hit.metadata, hit.span) for hit in hits] for hits in found], present
 
     def _at(self, seal: str) -> Snapshot:
         held = self._snapshot and self._snapshot.metadata["seal"]
@@ -79,8 +81,8 @@ class Shards:
     def search(self, request: Request) -> tuple[list[list[Hit]], set[str]]:
         plain: Any = [query.numpy() for query in request.vectors]
         hits, present = zip(*self._ask("search", request._replace(vectors=plain)), strict=True)
-        merged = (heapq.merge(*ranked, key=lambda hit: -hit.score) for ranked in zip(*hits, strict=True))
-        return [list(islice(ranked, request.k)) for ranked in merged], set().union(*present)
+        merged = (heapq.merge(*ranked, key=lambda hit: -hit[1]) for ranked in zip(*hits, strict=True))
+        return [[Hit(*hit) for hit in islice(ranked, request.k)] for ranked in merged], set().union(*present)
 
     def _ask(self, method: str, argument: object) -> list[Any]:
         actors = zip(self._actors.serving(self._folders), self._seals, strict=True)
