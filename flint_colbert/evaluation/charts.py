@@ -58,7 +58,7 @@ def _quality(axes: Any, report: Report, systems: list[Any]) -> None:
         marks.append(axes.errorbar(*place, yerr=margin, fmt="o", color=colour, capsize=3, markersize=7))
     judged = bool(report["systems"][0]["quality"])
     axes.margins(0.15)
-    axes.set(xlabel="median ms, end to end", xlim=(0, None))
+    axes.set(xlabel="median ms, end to end", xlim=(0, 1.15 * axes.dataLim.xmax))
     axes.set_ylabel(
         "nDCG@10, with the interval of\nits difference from the first" if judged else "overlap with the first"
     )
