@@ -6,6 +6,7 @@ import os
 import shutil
 import zipfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import datasets
 import numpy as np
@@ -91,7 +92,7 @@ def test_the_page_is_self_contained_and_text_stays_text(compare, beir):
 
 
 def test_bad_requests_name_their_cause(compare, beir, colbert, monkeypatch):
-    monkeypatch.setattr("flint_colbert.model.source.snapshot_download", None)
+    monkeypatch.setattr("flint_colbert.model.source.snapshot_download", Mock(side_effect=OSError("no hub")))
     flint.Index.build("other", ["bap"], colbert)
     for arguments, cause in [
         ([beir, "flint", "constbert"], "pinecone/ConstBERT"),
