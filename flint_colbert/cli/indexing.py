@@ -141,7 +141,7 @@ def info(
 
 def _checked(collection: Path, **names: str | None) -> dict[str, str]:
     """The columns that were named. Most faults in a file show here, before torch has to load."""
-    columns = {field: name for field, name in names.items() if name}
+    columns = options.columns(**names)
     if not is_folder_of_texts(collection):
         next(read_documents(collection, columns))
     return columns

@@ -33,6 +33,11 @@ def budget(text: str | None) -> Budget | None:
     return value
 
 
+def columns(**names: str | None) -> dict[str, str]:
+    """The columns that were named."""
+    return {field: name for field, name in names.items() if name}
+
+
 def printable(text: str, width: int | None = None) -> str:
     """One line with no control characters, so that a document cannot drive the terminal."""
     line = " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).split())

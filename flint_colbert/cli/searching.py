@@ -39,11 +39,9 @@ def search(
         raise FlintError("give either a query or --queries FILE")
     if run and (as_json or not queries):
         raise FlintError("--run needs --queries, and does not go with --json")
-    columns = {field: name for field, name in {"id": id_column, "text": text_column}.items() if name}
-    asked, conditions = (
-        read_queries(queries, columns) if queries else {"": check_query(query)},
-        parse_where(where or []),
-    )
+    columns = options.columns(id=id_column, text=text_column)
+    asked = read_queries(queries, columns) if queries else {"": check_query(query)}
+    conditions = parse_where(where or [])
     if run:
         require_run_path(run)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import t
 
-# Two copies of one model differ by a few percent, through where each lies in memory.
+# A margin for a steady bias between two copies of one model, such as where each lies in memory.
 LATENCY_NOISE = 1.1
 
 

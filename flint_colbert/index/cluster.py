@@ -16,6 +16,8 @@ from huggingface_hub.constants import HF_HOME
 
 from flint_colbert.errors import FlintError, Unavailable, first_line, require_extra
 
+RETRIES = 3  # of a task or a call whose worker has died
+
 _LOOPBACK = "127.0.0.1"
 _starting = threading.Lock()
 

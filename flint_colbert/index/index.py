@@ -21,7 +21,6 @@ from flint_colbert.index.snapshot import Hit, Request, Snapshot, Version, recove
 from flint_colbert.model.encoder import Encoder
 from flint_colbert.model.runtime import choose_device
 from flint_colbert.model.settings import DEFAULT_CHECKPOINT, Budget
-from flint_colbert.model.source import lasting_name
 from flint_colbert.search.scorer import Scorer
 
 _Result = TypeVar("_Result")
@@ -209,18 +208,16 @@ class Index:
         sharded = layout.is_sharded(self.path)
         snapshot = shards.Shards(self.path, self._actors) if sharded else Snapshot.open(self.path, self._device)
         record, given = snapshot.record, self._checkpoint
-        if old and (old.snapshot.record.fingerprint, old.snapshot.record.settings) == (
-            record.fingerprint,
-            record.settings,
-        ):
-            return _State(seen, snapshot, old.encoder)
-        if isinstance(given, Encoder) and not old:
+        if old:
+            before = old.snapshot.record
+            same = (before.fingerprint, before.settings) == (record.fingerprint, record.settings)
+            # An overwrite may have brought other weights.
+            encoder = old.encoder if same else record.load_encoder(self._precision, device=self._device)
+        elif isinstance(given, Encoder):
             record.require_fit(given)
-            return _State(seen, snapshot, given)
-        name = None if old or isinstance(given, Encoder) else given  # an overwrite may have brought other weights
-        encoder = Encoder(
-            record.load_network(name), lasting_name(name or record.checkpoint), self._precision, self._device
-        )
+            encoder = given
+        else:
+            encoder = record.load_encoder(self._precision, given, self._device)
         return _State(seen, snapshot, encoder)
 
 

@@ -4,12 +4,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from flint_colbert.errors import FlintError, Unavailable, require_format
 from flint_colbert.folders import StrPath
 from flint_colbert.model.checkpoint import load_network
 from flint_colbert.model.encoder import Encoder
 from flint_colbert.model.network import Network
 from flint_colbert.model.settings import Settings
+from flint_colbert.model.source import lasting_name
 
 FORMAT = 2
 
@@ -46,8 +49,10 @@ class Record:
                 f"used with {encoder.name} at vectors={encoder.settings.vectors}"
             )
 
-    def load_encoder(self, precision: str) -> Encoder:
-        return Encoder(self.load_network(), self.checkpoint, precision)
+    def load_encoder(
+        self, precision: str, checkpoint: StrPath | None = None, device: torch.device | None = None
+    ) -> Encoder:
+        return Encoder(self.load_network(checkpoint), lasting_name(checkpoint or self.checkpoint), precision, device)
 
     def load_network(self, checkpoint: StrPath | None = None) -> Network:
         """The network that built the index, from its recorded place or from a copy at `checkpoint`."""

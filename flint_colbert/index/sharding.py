@@ -16,14 +16,12 @@ from flint_colbert.folders import Workspace, share
 from flint_colbert.index import layout
 from flint_colbert.index.build import Builder
 from flint_colbert.index.change import change, require_ids
-from flint_colbert.index.cluster import connect, gather
+from flint_colbert.index.cluster import RETRIES, connect, gather
 from flint_colbert.index.record import Record
 from flint_colbert.index.store import Store, Written
 from flint_colbert.model.encoder import Encoder
 from flint_colbert.plaid.files import read_file, read_metadata
 from flint_colbert.progress import note
-
-_RETRIES = 3
 
 
 def build_shards(
@@ -106,7 +104,7 @@ def _run(task: Callable[..., None], jobs: list[tuple[Any, ...]], address: str | 
     cores = [int(node["CPU"]) for node in nodes] or [1]
     gpus = sum(node.get("GPU", 0) for node in nodes)
     share_of_cores = 1 if gpus else max(1, min(min(cores), sum(cores) // max(1, len(jobs))))
-    remote = ray.remote(num_cpus=share_of_cores, num_gpus=int(gpus > 0), max_retries=_RETRIES)(task)
+    remote = ray.remote(num_cpus=share_of_cores, num_gpus=int(gpus > 0), max_retries=RETRIES)(task)
     gather([remote.remote(*job) for job in jobs], "writing a shard")
 
 

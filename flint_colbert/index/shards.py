@@ -11,12 +11,10 @@ import torch
 from flint_colbert.data.collection import Document
 from flint_colbert.errors import Unavailable
 from flint_colbert.index import layout
-from flint_colbert.index.cluster import connect, gather
+from flint_colbert.index.cluster import RETRIES, connect, gather
 from flint_colbert.index.record import Record
 from flint_colbert.index.snapshot import Hit, Request, Snapshot
 from flint_colbert.plaid.files import read_file, read_metadata
-
-_RETRIES = 3
 
 
 class Outdated(Unavailable):
@@ -55,7 +53,7 @@ class Actors:
     def serving(self, folders: list[Path]) -> list[Any]:
         with self._lock:
             if list(self._running) != folders:
-                options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": _RETRIES}
+                options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": RETRIES}
                 actor = connect(self.address).remote(**options, scheduling_strategy="SPREAD")(_Actor)
                 self._running = {folder: actor.remote(folder) for folder in folders}
             return list(self._running.values())

@@ -109,6 +109,8 @@ class Snapshot:
                 rows, scores = self.scorer.search(query, depth, among)
             else:
                 rows, scores = search_hybrid(self.scorer, query, lexical, depth, among)
+            if not self.record.passages:
+                return rows, scores
             firsts = np.sort(np.unique(self.store.owners(rows), return_index=True)[1])[:k]
             if len(firsts) == k or len(rows) < depth:
                 return rows[firsts], scores[firsts]

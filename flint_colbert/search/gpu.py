@@ -70,7 +70,7 @@ class GpuSteps:
         return table
 
     def probe(self, cells: int, most: int) -> np.ndarray:
-        """Every row in the lists, since a GPU estimates them in less time than it would count their votes."""
+        """Every row in the lists: votes are counted on the CPU only."""
         index, levels = self._index, self.levels.mT.flatten(0, 1)[: len(self._query)]
         opened = _best_positions(levels, cells).unique()
         first = index.ivf_starts[opened]
