@@ -5,8 +5,10 @@ import os
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import normalize
+from torch.nn.functional import gelu, normalize, scaled_dot_product_attention
 
+from flint_colbert.model.attention import attend
+from flint_colbert.model.int8 import quantise_linear_layers
 from flint_colbert.plaid.codec import Codec
 from flint_colbert.plaid.files import invert
 from flint_colbert.plaid.packed import Chunk, PackedVectors
@@ -71,3 +73,29 @@ def test_candidates(steps, lanes, lengths, dim):
                 assert (
                     search.probe(count, most).tolist() == reference.probed_rows(levels, count, most, vectors).tolist()
                 )
+
+
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 20, 7), (33, 256, 96), (300, 900, 40)])
+@pytest.mark.parametrize("gelu_first", [False, True])
+def test_int8_layers(two_threads, tokens, inputs, outputs, gelu_first):
+    torch.manual_seed(0)
+    model, given = (
+        torch.nn.Sequential(torch.nn.Linear(inputs, outputs)).requires_grad_(False),
+        torch.randn(tokens, inputs),
+    )
+    # Even magnitudes that line up make the largest sums that rounded values can reach.
+    model[0].weight[0], model[0].weight[1], given[0] = 0.03, -0.03, 3
+    exact = model(gelu(given) if gelu_first else given)
+    quantise_linear_layers(model, lambda: model(torch.zeros(1, inputs)))
+    model[0].gelu_first = gelu_first
+    assert ((model(given) - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.04
+    assert torch.equal(model(given[-1:]), model(given)[-1:])
+
+
+@pytest.mark.parametrize("tokens", [1, 32, 75])
+def test_attention(two_threads, tokens):
+    torch.manual_seed(0)
+    projected, masks = 2 * torch.randn(2, tokens, 3, 3, 64), torch.zeros(2, tokens)
+    masks[1, tokens // 2 + 1 :] = torch.finfo(torch.float32).min
+    exact = scaled_dot_product_attention(*projected.permute(2, 0, 3, 1, 4), masks[:, None, None]).transpose(1, 2)
+    assert (attend(projected, masks) - exact).abs().max() < 1e-3

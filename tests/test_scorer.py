@@ -11,9 +11,9 @@ import torch
 from test_kernels import random_index, unit
 
 from flint_colbert import FlintError
+from flint_colbert.kernels.simd import cpu_features
 from flint_colbert.search import reference
 from flint_colbert.search.scorer import Effort, Scorer
-from flint_colbert.search.simd import cpu_features
 
 
 @pytest.fixture(scope="module")

@@ -1,22 +1,42 @@
-"""Linear layers in 8-bit integers, on oneDNN's kernels.
+"""Linear layers in 8-bit integers.
 
-Each token is scaled by its own range, so its result never depends on the batch. The few channels that dwarf
-the rest in a BERT are first centred and shrunk, and the weights take up the difference (SmoothQuant, Xiao et al.).
+Each run of a token's channels has a scale of its own, so its result never depends on the batch. The few channels
+that dwarf the rest in a BERT are first centred and shrunk, and the weights take up the difference (SmoothQuant, Xiao
+et al.).
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
+from numba import njit, prange
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
+from flint_colbert.kernels.byte_dots import MIDDLE, ROW_LIMITS, four_byte_rows, largest_scale, pack_columns
+from flint_colbert.kernels.cores import cores, share_out
+from flint_colbert.kernels.simd import (
+    LANES,
+    add,
+    divide,
+    exp2,
+    fma,
+    load,
+    maximum,
+    multiply,
+    pointer,
+    prefetch,
+    splat,
+    store,
+    to_bytes,
+)
 from flint_colbert.model.products import linear_layers
 
-# AVX2 adds pairs of products in 16 bits, which 8-bit weights would overflow. Every CPU gets the same levels.
-_WEIGHT_LEVELS = 63
-_SMOOTHING = 0.35  # the share of a channel's range that moves into the weights
-_NO_OFFSET = torch.zeros(1, dtype=torch.long)
+_SMOOTHING = 0.3  # the share of a channel's range that moves into the weights
+_GELU = -2.30105678, -0.10683447, 0.0010238  # GELU(x) is within 0.0001 of x / (1 + 2 ** (ax + bx^3 + cx^5))
+_RUN = 128  # channels that share a scale
+_CACHED_BYTES = 200_000  # of tokens, which stay in the second-level cache while the weights stream by
 
 
 def quantise_linear_layers(model: nn.Module, run_sample: Callable[[], object]) -> None:
@@ -39,72 +59,104 @@ class _Int8Linear(nn.Module):
         # A channel that the sample hardly used may be loud in another text, so none is amplified.
         shrink = (ranges / ranges.median().clamp(min=1e-12)).clamp(min=1) ** _SMOOTHING
         bias = weight @ centre if layer.bias is None else torch.addmv(layer.bias.detach(), weight, centre)
-        levels, steps, sums = _round_weights(weight.numpy(), shrink.numpy())
-        self._weight = torch.ops.onednn.qlinear_prepack(torch.from_numpy(levels), [256, layer.in_features])
-        self._steps = torch.from_numpy(steps)
-        self._before, self._after = (centre.numpy(), (1 / shrink).numpy()), (sums, bias.numpy())
+        filling = 0, -layer.in_features % _RUN
+        panels, steps = pack_columns(pad(weight * shrink, filling).numpy(), _RUN)
+        self._outputs, self.gelu_first = layer.out_features, False
+        self._before = pad(-centre / shrink, filling).numpy(), pad(1 / shrink, filling).numpy()
+        self._weights = panels, steps, pad(bias, (0, len(steps) - len(bias))).numpy()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        levels, lows, steps = _round_tokens(inputs.flatten(0, -2).contiguous().numpy(), *self._before)
-        outputs: Tensor = torch.ops.onednn.qlinear_pointwise.default(
-            torch.from_numpy(levels), 1.0, 0, self._weight, self._steps, _NO_OFFSET, None,
-            1.0, 0, torch.float32, "none", [], "",
-        )  # fmt: skip
-        _restore(outputs.numpy(), lows, steps, *self._after)
-        return outputs.view(*inputs.shape[:-1], -1)
+        tokens, runs = inputs.flatten(0, -2).contiguous().numpy(), self._weights[0].shape[1]
+        rows = len(tokens) + -len(tokens) % 4
+        rounded = np.empty((rows, runs * _RUN), np.uint8), np.zeros((rows, runs), np.float32)
+        outputs = torch.empty(rows, len(self._weights[1]), dtype=torch.float32)
+        if tokens.shape[1] % 8:
+            tokens = np.pad(tokens, ((0, 0), (0, -tokens.shape[1] % 8)))
+        with cores() as threads:
+            share_out(_round_part, _round_parts, threads, tokens, self.gelu_first, *self._before, *rounded)
+            share_out(_multiply_part, _multiply_parts, threads, *rounded, *self._weights, outputs.numpy())
+        return outputs[: len(tokens), : self._outputs].view(*inputs.shape[:-1], -1)
 
 
-@njit(cache=True, nogil=True, fastmath=True)
-def _span(values: np.ndarray) -> tuple[np.float32, np.float32]:
-    """The least and the greatest, compared as integers of the same order, which LLVM vectorises."""
-    bits = values.view(np.int32)
-    low, high = np.int32(2**31 - 1), np.int32(-(2**31))
-    for n in range(len(bits)):
-        ordered = np.int32(bits[n] ^ ((bits[n] >> 31) & 0x7FFFFFFF))
-        low, high = min(low, ordered), max(high, ordered)
-    low, high = np.int32(low ^ ((low >> 31) & 0x7FFFFFFF)), np.int32(high ^ ((high >> 31) & 0x7FFFFFFF))
-    return np.int32(low).view(np.float32), np.int32(high).view(np.float32)
+@njit(inline="always")
+def _gelu(values: Any) -> Any:
+    squares = multiply(values, values)
+    # The fit holds up to 7, where the curve is already straight.
+    under = maximum(multiply(squares, splat(np.float32(-1), 8)), splat(np.float32(-49), 8))
+    slope = fma(under, splat(np.float32(_GELU[2]), 8), splat(np.float32(-_GELU[1]), 8))
+    slope = fma(under, slope, splat(np.float32(_GELU[0]), 8))
+    return divide(values, add(exp2(multiply(values, slope)), splat(np.float32(1), 8)))
 
 
-@njit(cache=True, nogil=True, fastmath=True)
-def _round_weights(weight: np.ndarray, shrink: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Levels [outputs, inputs], with each output's step and the sum of its rounded weights."""
-    levels, row = np.empty(weight.shape, np.int8), np.empty_like(shrink)
-    steps, sums = np.empty(len(weight), np.float32), np.empty(len(weight), np.float32)
-    for output in range(len(weight)):
-        for n in range(len(row)):
-            row[n] = weight[output, n] * shrink[n]
-        low, high = _span(row)
-        step, total = np.float32(max(-low, high, 1e-20) / _WEIGHT_LEVELS), 0
-        for n in range(len(row)):
-            level = np.int32(np.rint(row[n] / step))
-            levels[output, n] = level
-            total += int(level)
-        steps[output], sums[output] = step, total * step
-    return levels, steps, sums
+@njit(cache=True, nogil=True)
+def _round_part(
+    tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, levels: np.ndarray, steps: np.ndarray,
+    part: int = 0, parts: int = 1,
+) -> None:  # fmt: skip
+    """Fill `levels` with bytes, and `steps` with the size of one level in each run."""
+    (count, width), row = tokens.shape, np.zeros(levels.shape[1], np.float32)
+    middle = splat(np.float32(MIDDLE + 0.5), 32)
+    for token in range(count * part // parts, count * (part + 1) // parts):
+        for at in range(0, width, 8):
+            values = load(tokens, token * width + at, 8)
+            store(row, at, fma(_gelu(values) if gelu else values, load(factors, at, 8), load(shifts, at, 8)))
+        for run in range(steps.shape[1]):
+            steps[token, run] = largest_scale(row, run * _RUN, _RUN, ROW_LIMITS)
+        for run in range(steps.shape[1]):
+            scale = splat(steps[token, run], 32)
+            for at in range(run * _RUN, (run + 1) * _RUN, 32):
+                store(levels, token * len(row) + at, to_bytes(fma(load(row, at, 32), scale, middle)))
+            steps[token, run] = np.float32(1) / steps[token, run]
 
 
-@njit(cache=True, nogil=True, fastmath=True)
-def _round_tokens(
-    inputs: np.ndarray, centre: np.ndarray, factors: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Bytes [tokens, inputs], with the value of each token's 0 and the size of its step."""
-    levels, row = np.empty(inputs.shape, np.uint8), np.empty_like(centre)
-    lows, steps = np.empty(len(inputs), np.float32), np.empty(len(inputs), np.float32)
-    for token in range(len(inputs)):
-        for n in range(len(row)):
-            row[n] = (inputs[token, n] - centre[n]) * factors[n]
-        low, high = _span(row)
-        step = np.float32(max(high - low, 1e-20) / 255)
-        for n in range(len(row)):
-            levels[token, n] = np.int32((row[n] - low) / step + np.float32(0.5))
-        lows[token], steps[token] = low, step
-    return levels, lows, steps
+@njit(cache=True, nogil=True, parallel=True)
+def _round_parts(
+    tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, levels: np.ndarray, steps: np.ndarray,
+    parts: int,
+) -> None:  # fmt: skip
+    for part in prange(parts):
+        _round_part(tokens, gelu, shifts, factors, levels, steps, np.int64(part), parts)
 
 
-@njit(cache=True, nogil=True, fastmath=True)
-def _restore(outputs: np.ndarray, lows: np.ndarray, steps: np.ndarray, sums: np.ndarray, bias: np.ndarray) -> None:
-    for token in range(len(outputs)):
-        row, low, step = outputs[token], lows[token], steps[token]
-        for n in range(len(row)):
-            row[n] = row[n] * step + low * sums[n] + bias[n]
+@njit(cache=True, nogil=True)
+def _multiply_part(
+    levels: np.ndarray, steps: np.ndarray, panels: np.ndarray, panel_steps: np.ndarray, bias: np.ndarray,
+    outputs: np.ndarray, part: int = 0, parts: int = 1,
+) -> None:  # fmt: skip
+    (tokens, runs), width, stride = steps.shape, outputs.shape[1], levels.shape[1]
+    rows_at, panels_at, run_bytes = np.int64(levels.ctypes.data), np.int64(panels.ctypes.data), panels.strides[1]
+    scales = pointer(np.int64(steps.ctypes.data), np.float32)
+    blocks = -(-levels.size // _CACHED_BYTES)
+    for block in range(blocks):
+        first, end = tokens // 4 * block // blocks * 4, tokens // 4 * (block + 1) // blocks * 4
+        lines = -(-run_bytes // (16 * max(end - first, 4)))
+        for panel in range(len(panels) * part // parts, len(panels) * (part + 1) // parts):
+            ahead = panels_at + (panel + 1) * runs * run_bytes
+            for token in range(first, end, 4):
+                w = x = y = z = splat(np.float32(0), LANES)
+                for run in range(runs):
+                    for _ in range(lines):  # the next panel arrives while this one is used
+                        prefetch(ahead)
+                        ahead += 64
+                    weights, at = panels_at + (panel * runs + run) * run_bytes, token * runs + run
+                    a, b, c, d = four_byte_rows(rows_at + token * stride + run * _RUN, stride // 4, weights, _RUN // 4)
+                    w, x = fma(a, splat(scales[at], LANES), w), fma(b, splat(scales[at + runs], LANES), x)
+                    y, z = (
+                        fma(c, splat(scales[at + 2 * runs], LANES), y),
+                        fma(d, splat(scales[at + 3 * runs], LANES), z),
+                    )
+                step, added = load(panel_steps, panel * LANES, LANES), load(bias, panel * LANES, LANES)
+                at = token * width + panel * LANES
+                store(outputs, at, fma(w, step, added))
+                store(outputs, at + width, fma(x, step, added))
+                store(outputs, at + 2 * width, fma(y, step, added))
+                store(outputs, at + 3 * width, fma(z, step, added))
+
+
+@njit(cache=True, nogil=True, parallel=True)
+def _multiply_parts(
+    levels: np.ndarray, steps: np.ndarray, panels: np.ndarray, panel_steps: np.ndarray, bias: np.ndarray,
+    outputs: np.ndarray, parts: int,
+) -> None:  # fmt: skip
+    for part in prange(parts):
+        _multiply_part(levels, steps, panels, panel_steps, bias, outputs, np.int64(part), parts)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from flint_colbert.errors import FlintError, first_line, require_choice
+from flint_colbert.kernels.simd import cpu_features
 from flint_colbert.model.bert import LeanBert
 from flint_colbert.model.graphs import Graphs
 from flint_colbert.model.int8 import quantise_linear_layers
 from flint_colbert.model.network import Architecture, Network, run_backbone
-from flint_colbert.model.products import HAS_ONEDNN, pack_linear_layers
+from flint_colbert.model.products import pack_linear_layers
 from flint_colbert.model.tokens import Tokens
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16", "int8")
@@ -39,7 +40,7 @@ def batch_tokens(device: torch.device) -> int:
 
 
 def has_int8(device: torch.device) -> bool:
-    return device.type == "cpu" and HAS_ONEDNN
+    return device.type == "cpu" and "avx2" in cpu_features()
 
 
 def require_precision(precision: str, device: torch.device) -> None:
@@ -117,6 +118,8 @@ class Runtime:
 
     def _quantise(self) -> None:
         quantise_linear_layers(self._backbone, lambda: self._vectors(_CALIBRATION))
+        if isinstance(self._backbone, LeanBert):
+            self._backbone.fuse()
         self.precision = "int8"
 
     @torch.no_grad()

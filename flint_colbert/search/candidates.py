@@ -6,19 +6,18 @@ The table is [blocks, centroids, 32]: a centroid's scores against 32 query vecto
 import numpy as np
 from numba import njit, prange
 
-from flint_colbert.search.simd import (
+from flint_colbert.kernels.byte_dots import MIDDLE, ROW_LIMITS, four_byte_rows, largest_scale, pack_columns
+from flint_colbert.kernels.cores import share_out
+from flint_colbert.kernels.simd import (
     LANES,
-    dot4,
     fma,
     load,
     maximum,
     pointer,
     prefetch,
-    share_out,
     splat,
     store,
     to_bytes,
-    to_floats,
     total,
 )
 
@@ -31,101 +30,73 @@ _ROWS_AHEAD = 8
 
 
 def quantise_centroids(centroids: np.ndarray) -> tuple[np.ndarray, float]:
-    """Centroids as bytes around 128, four to an int32 and padded to whole groups, and the size of one step."""
+    """Centroids as rows for `byte_dots`, padded to whole groups, and the size of one level."""
     centroids = centroids.astype(np.float32)
-    step = max(float(np.abs(centroids).max()), 1e-6) / 127
-    levels = np.full((len(centroids) + -len(centroids) % GROUP, centroids.shape[1]), 128, np.uint8)
-    levels[: len(centroids)] = np.rint(centroids / step) + 128
-    return levels.view(np.int32), step
+    scale = _shared_scale(centroids)
+    levels = np.full((len(centroids) + -len(centroids) % GROUP, centroids.shape[1]), MIDDLE, np.uint8)
+    levels[: len(centroids)] = np.rint(centroids * scale) + MIDDLE
+    return levels, 1 / scale
+
+
+@njit(cache=True, nogil=True)
+def _shared_scale(rows: np.ndarray) -> float:
+    scale, dim = np.float32(1e6), rows.shape[1]
+    for start in range(0, rows.size, dim):
+        scale = min(scale, largest_scale(rows, start, dim, ROW_LIMITS))
+    return float(scale)
 
 
 @njit(cache=True, nogil=True)
 def _quantise_query(query: np.ndarray, step: float) -> tuple[np.ndarray, np.ndarray]:
-    """7-bit values [blocks, dim / 4, 32] four to an int32, and the line that maps each lane's sum to a level."""
+    """Its panels, filled to whole blocks, and the line that maps each lane's product to a level."""
     count, dim = query.shape
-    blocks = -(-count // BLOCK)
-    values = np.zeros((blocks, dim // 4, BLOCK * 4), np.int8)
-    line = np.zeros((2, blocks * BLOCK), np.float32)
-    slopes, intercepts, longest = line[0], line[1], 1e-12
-    for lane in range(count):
-        largest, square = np.float32(1e-12), np.float32(0)
-        for value in query[lane]:
-            largest, square = max(largest, abs(value)), square + value * value
-        longest, scale, added = max(longest, np.sqrt(square)), 63 / largest, 0
-        for n in range(dim):
-            level = int(np.rint(query[lane, n] * scale))
-            values[lane // BLOCK, n // 4, lane % BLOCK * 4 + n % 4] = level
-            added += level
-        slopes[lane], intercepts[lane] = step / scale, -128 * added
-    slopes *= np.float32(STEPS_PER_UNIT / longest)
-    intercepts[:count] = intercepts[:count] * slopes[:count] + (ZERO_LEVEL + 0.5)
-    return values.view(np.int32), line
-
-
-@njit(cache=True, nogil=True)
-def _score_group(
-    centroids: np.ndarray,
-    group: int,
-    values: np.ndarray,
-    slopes: np.ndarray,
-    intercepts: np.ndarray,
-    table: np.ndarray,
-    peaks: np.ndarray,
-) -> None:
-    words = centroids.shape[1]
-    for first_lane in range(0, len(slopes), LANES):
-        block, lane = divmod(first_lane, BLOCK)
-        slope, intercept = load(slopes, first_lane, LANES), load(intercepts, first_lane, LANES)
-        peak = splat(np.uint8(0), LANES)
-        for row in range(group * GROUP, (group + 1) * GROUP, 4):
-            a = b = c = d = splat(np.int32(0), LANES)
-            for word in range(words):
-                query = load(values, (block * words + word) * BLOCK + lane, LANES)
-                a = dot4(a, splat(centroids[np.uint64(row), np.uint64(word)], LANES), query)
-                b = dot4(b, splat(centroids[np.uint64(row + 1), np.uint64(word)], LANES), query)
-                c = dot4(c, splat(centroids[np.uint64(row + 2), np.uint64(word)], LANES), query)
-                d = dot4(d, splat(centroids[np.uint64(row + 3), np.uint64(word)], LANES), query)
-            at = (block * len(centroids) + row) * BLOCK + lane
-            w, x = to_bytes(fma(to_floats(a), slope, intercept)), to_bytes(fma(to_floats(b), slope, intercept))
-            y, z = to_bytes(fma(to_floats(c), slope, intercept)), to_bytes(fma(to_floats(d), slope, intercept))
-            store(table, at, w)
-            store(table, at + BLOCK, x)
-            store(table, at + 2 * BLOCK, y)
-            store(table, at + 3 * BLOCK, z)
-            peak = maximum(peak, maximum(maximum(w, x), maximum(y, z)))
-        store(peaks, (block * peaks.shape[1] + group) * BLOCK + lane, peak)
+    filled = np.zeros((-(-count // BLOCK) * BLOCK, dim), np.float32)
+    filled[:count] = query
+    panels, steps = pack_columns(filled, dim)
+    line = np.zeros((2, len(filled)), np.float32)
+    line[0, :count] = steps[:count] * (step * STEPS_PER_UNIT / np.sqrt((query * query).sum(axis=1).max()))
+    line[1, :count] = ZERO_LEVEL + 0.5
+    return panels, line
 
 
 @njit(cache=True, nogil=True)
 def _score_some(
-    centroids: np.ndarray,
-    values: np.ndarray,
-    line: np.ndarray,
-    table: np.ndarray,
-    peaks: np.ndarray,
-    groups: np.ndarray,
-) -> None:
-    for group in groups:
-        _score_group(centroids, group, values, line[0], line[1], table, peaks)
+    centroids: np.ndarray, panels: np.ndarray, line: np.ndarray, table: np.ndarray, peaks: np.ndarray, part: int = 0,
+    parts: int = 1,
+) -> None:  # fmt: skip
+    (count, dim), groups, lanes = centroids.shape, peaks.shape[1], line.shape[1]
+    rows_at, panels_at = np.int64(centroids.ctypes.data), np.int64(panels.ctypes.data)
+    for group in range(groups * part // parts, groups * (part + 1) // parts):
+        for first_lane in range(0, lanes, LANES):
+            (block, lane), panel = divmod(first_lane, BLOCK), panels_at + first_lane // LANES * panels.strides[0]
+            slope, intercept = load(line, first_lane, LANES), load(line, lanes + first_lane, LANES)
+            peak = splat(np.uint8(0), LANES)
+            for row in range(group * GROUP, (group + 1) * GROUP, 4):
+                for ahead in range(first_lane * 4 * dim // lanes, (first_lane + LANES) * 4 * dim // lanes, 64):
+                    prefetch(rows_at + (row + GROUP) * dim + ahead)
+                products = four_byte_rows(rows_at + row * dim, dim // 4, panel, dim // 4)
+                for n in range(4):
+                    levels = to_bytes(fma(products[n], slope, intercept))
+                    store(table, (block * count + row + n) * BLOCK + lane, levels)
+                    peak = maximum(peak, levels)
+            store(peaks, (block * groups + group) * BLOCK + lane, peak)
 
 
 @njit(cache=True, nogil=True, parallel=True)
 def _score_parts(
-    centroids: np.ndarray, values: np.ndarray, line: np.ndarray, table: np.ndarray, peaks: np.ndarray,
-    groups: np.ndarray, parts: int,
-) -> None:  # fmt: skip
+    centroids: np.ndarray, panels: np.ndarray, line: np.ndarray, table: np.ndarray, peaks: np.ndarray, parts: int
+) -> None:
     for part in prange(parts):
-        start, end = len(groups) * part // parts, len(groups) * (part + 1) // parts
-        _score_some(centroids, values, line, table, peaks, groups[start:end])
+        _score_some(centroids, panels, line, table, peaks, np.int64(part), parts)
 
 
 def score_centroids(
     query: np.ndarray, centroids: np.ndarray, step: float, threads: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The table of levels, and each group's highest: [blocks, groups, 32]. See `reference.centroid_levels`."""
-    values, line = _quantise_query(query, step)
-    table, peaks = _tables(len(values), len(centroids))
-    share_out(_score_some, _score_parts, threads, centroids, values, line, table, peaks, np.arange(peaks.shape[1]))
+    panels, line = _quantise_query(query, step)
+    table, peaks = _tables(line.shape[1] // BLOCK, len(centroids))
+    share_out(_score_some, _score_parts, threads, centroids, panels, line, table, peaks)
     return table, peaks
 
 

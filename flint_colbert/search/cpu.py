@@ -1,21 +1,16 @@
 """The steps of a search on the CPU's kernels."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
-import numba
 import numpy as np
-import torch
 
+from flint_colbert.kernels.cores import core_count, cores
 from flint_colbert.plaid.packed import PackedVectors, starts
 from flint_colbert.search.candidates import BLOCK, estimate, quantise_centroids, score_centroids
 from flint_colbert.search.probe import best_positions, most_voted, weigh_lists
 from flint_colbert.search.rescore import Stored, rescore
-
-# One search at a time spreads over the cores: Numba's fallback pool aborts when two threads enter it.
-_pool = threading.Lock()
 
 
 class CpuIndex:
@@ -36,28 +31,15 @@ class CpuIndex:
         )
         self.centroids = quantise_centroids(codec.centroids.numpy())
         self.lists = vectors.ivf.numpy(), starts(vectors.ivf_lengths.numpy())
-        # Starting Numba's pool resets the OpenMP thread count, which torch shares.
-        threads = torch.get_num_threads()
-        numba.get_num_threads()
-        torch.set_num_threads(threads)
 
     def workers(self) -> int:
         """How many searches are best run at once."""
-        return min(torch.get_num_threads(), int(numba.config.NUMBA_NUM_THREADS))
+        return core_count()
 
     @contextmanager
     def steps(self, query: np.ndarray, spread: bool = True) -> Iterator["CpuSteps"]:
-        """With `spread`, the search takes every core unless another one has them."""
-        threads = self.workers() if spread else 1
-        if threads == 1 or not _pool.acquire(blocking=False):
-            yield CpuSteps(self, query, 1)
-            return
-        try:
-            if numba.get_num_threads() != threads:
-                numba.set_num_threads(threads)
+        with cores(spread) as threads:
             yield CpuSteps(self, query, threads)
-        finally:
-            _pool.release()
 
 
 class CpuSteps:

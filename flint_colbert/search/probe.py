@@ -3,8 +3,8 @@
 import numpy as np
 from numba import njit, prange
 
+from flint_colbert.kernels.cores import share_out
 from flint_colbert.search.candidates import BLOCK, GROUP
-from flint_colbert.search.simd import share_out
 
 # A list votes for its rows by how far its level stands above that of an unrelated centroid.
 UNRELATED_LEVEL, MOST_VOTES = 100, 4095

@@ -5,16 +5,18 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit, prange
 
-from flint_colbert.search.simd import (
+from flint_colbert.kernels.cores import share_out
+from flint_colbert.kernels.float_dots import aligned, four_float_rows
+from flint_colbert.kernels.simd import (
     LANES,
     add,
     fma,
+    join,
     load,
     maximum,
     multiply,
     pointer,
     prefetch,
-    share_out,
     splat,
     store,
     to_floats,
@@ -36,85 +38,69 @@ class Stored(NamedTuple):
     per_byte: int
 
 
-@njit(cache=True, nogil=True)
-def _aligned(size: int) -> np.ndarray:
-    """Zeros that start on a cache line."""
-    floats = np.zeros(size + 16, np.float32)
-    skip = np.int64(-floats.ctypes.data % 64) // 4
-    return floats[skip : skip + size]
-
-
-@njit(cache=True, nogil=True)
+@njit(inline="always")
 def _decompress(stored: Stored, row: int, first: int, count: int, tile: np.ndarray, inverses: np.ndarray) -> None:
     """Fill `tile` with `count` of a row's vectors, and `inverses` with one over the length of each."""
     centroids, byte_values, per_byte = stored.centroids, stored.byte_values, stored.per_byte
     dim = centroids.shape[1]
     codes = pointer(stored.codes_at[row] + 4 * first, np.int32)
     residuals = pointer(stored.residuals_at[row] + first * dim // per_byte, np.uint8)
-    for vector in range(count):
-        for line in range(0, 2 * dim, 64):
-            prefetch(np.int64(centroids.ctypes.data) + 2 * dim * codes[vector] + line)
-    if per_byte == 4:
-        for at in range(count * dim // 4):
-            store(tile, 4 * at, load(byte_values, _WIDE * residuals[at], 4))
-    else:  # each store's padding is overwritten by the next
+    if per_byte != 4:  # each store's padding is overwritten by the next
         for at in range(count * dim // per_byte):
             store(tile, per_byte * at, load(byte_values, _WIDE * residuals[at], _WIDE))
     for vector in range(count):
-        squares, centroid = splat(np.float32(0), _WIDE), codes[vector] * dim
-        for at in range(0, dim, _WIDE):
-            values = add(load(tile, vector * dim + at, _WIDE), to_floats(load(centroids, centroid + at, _WIDE)))
-            store(tile, vector * dim + at, values)
+        squares, centroid = splat(np.float32(0), _WIDE), (codes[vector] - vector) * dim
+        for eighth in range(vector * dim // _WIDE, (vector + 1) * dim // _WIDE):
+            if per_byte == 4:
+                one, other = residuals[2 * eighth], residuals[2 * eighth + 1]
+                values = join(load(byte_values, _WIDE * one, 4), load(byte_values, _WIDE * other, 4))
+            else:
+                values = load(tile, _WIDE * eighth, _WIDE)
+            values = add(values, to_floats(load(centroids, centroid + _WIDE * eighth, _WIDE)))
+            store(tile, _WIDE * eighth, values)
             squares = fma(values, values, squares)
         inverses[vector] = total(squares)
     for vector in range(count):
         inverses[vector] = np.float32(1) / max(np.sqrt(inverses[vector]), np.float32(1e-12))
 
 
-@njit(cache=True, nogil=True)
-def _raise_best(
-    query: np.ndarray, dim: int, tile: np.ndarray, inverses: np.ndarray, count: int, best: np.ndarray
-) -> None:
-    """best[lane] = max(best[lane], the lane's cosine with each vector of the tile), four vectors at a time."""
-    values = pointer(np.int64(tile.ctypes.data), np.float32)
-    for lane in range(0, len(best), LANES):
-        highest = load(best, lane, LANES)
-        for i in range(0, count, 4):
-            j, k, m = min(i + 1, count - 1), min(i + 2, count - 1), min(i + 3, count - 1)
-            a = b = c = d = splat(np.float32(0), LANES)
-            for at in range(dim):
-                lanes = load(query, lane * dim + at * LANES, LANES)
-                a = fma(lanes, splat(values[i * dim + at], LANES), a)
-                b = fma(lanes, splat(values[j * dim + at], LANES), b)
-                c = fma(lanes, splat(values[k * dim + at], LANES), c)
-                d = fma(lanes, splat(values[m * dim + at], LANES), d)
-            a, b = multiply(a, splat(inverses[i], LANES)), multiply(b, splat(inverses[j], LANES))
-            c, d = multiply(c, splat(inverses[k], LANES)), multiply(d, splat(inverses[m], LANES))
-            highest = maximum(highest, maximum(maximum(a, b), maximum(c, d)))
-        store(best, lane, highest)
+@njit(inline="always")
+def _fetch(stored: Stored, row: int, first: int, end: int) -> None:
+    """Start loading what some of a row's vectors are made from."""
+    dim, codes = stored.centroids.shape[1], pointer(stored.codes_at[row], np.int32)
+    for vector in range(first, min(end, stored.lengths[row])):
+        prefetch(stored.residuals_at[row] + vector * dim // stored.per_byte)
+        for line in range(0, 2 * dim, 64):
+            prefetch(np.int64(stored.centroids.ctypes.data) + 2 * dim * codes[vector] + line)
 
 
 @njit(cache=True, nogil=True)
 def _rescore_some(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.ndarray) -> None:
     count, dim = query.shape
     lanes = -(-count // LANES) * LANES
-    across = _aligned(lanes * dim)  # [lanes / LANES, dim, LANES]
+    panels = aligned(lanes * dim)  # [lanes / LANES, dim, LANES]
     for lane in range(count):
         for at in range(dim):
-            across[(lane // LANES * dim + at) * LANES + lane % LANES] = query[lane, at]
-    tile, inverses, best = _aligned(_TILE * dim + _WIDE), _aligned(_TILE), _aligned(lanes)
+            panels[(lane // LANES * dim + at) * LANES + lane % LANES] = query[lane, at]
+    tile, inverses, best = aligned(_TILE * dim + _WIDE), aligned(_TILE), aligned(lanes)
+    tile_at, panels_at = np.int64(tile.ctypes.data), np.int64(panels.ctypes.data)
     for n, row in enumerate(rows):
-        if n + 1 < len(rows):
-            following = rows[n + 1]
-            prefetch(stored.codes_at[following])
-            prefetch(stored.codes_at[following] + 64)
-            for line in range(0, min(stored.lengths[following], _TILE) * dim // stored.per_byte, 64):
-                prefetch(stored.residuals_at[following] + line)
-        best[:] = -np.inf
-        for first in range(0, stored.lengths[row], _TILE):
-            some = min(_TILE, stored.lengths[row] - first)
+        following, later = rows[min(n + 1, len(rows) - 1)], rows[min(n + 2, len(rows) - 1)]
+        for line in range(0, 4 * _TILE + 1, 64):
+            prefetch(stored.codes_at[later] + line)
+        best[:], length = -np.inf, stored.lengths[row]
+        for first in range(0, length, _TILE):
+            some = min(_TILE, length - first)
             _decompress(stored, row, first, some, tile, inverses)
-            _raise_best(across, dim, tile, inverses, some, best)
+            for vector in range(0, some, 4):
+                _fetch(stored, following, first + vector, first + vector + 4)
+                for lane in range(0, lanes, LANES):
+                    products = four_float_rows(tile_at + 4 * vector * dim, dim, panels_at + 4 * lane * dim, dim)
+                    top = load(best, lane, LANES)
+                    for member in range(4):
+                        if vector + member < some:
+                            top = maximum(top, multiply(products[member], splat(inverses[vector + member], LANES)))
+                    store(best, lane, top)
         score = 0.0
         for lane in range(count):
             score += best[lane]

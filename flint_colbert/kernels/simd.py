@@ -1,6 +1,7 @@
 """Vector registers for Numba, as LLVM vector types. LLVM lowers them to whatever the CPU has.
 
-Only `dot4` names instructions, and it has a portable form with the same result. Pointers are unchecked.
+Only `dot4` and `gained` name instructions, and each has a portable form with the same result.
+Pointers are unchecked.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 
 _I32 = ir.IntType(32)
+_EXP2_CUBIC = 0.05508954, 0.24261005, 0.69327665, 0.99992859  # a fit from -0.5 to 0.5, highest power first
 
 
 def cpu_features() -> set[str]:
@@ -23,15 +25,8 @@ def cpu_features() -> set[str]:
 
 _FEATURES = cpu_features()
 # 32-bit lanes in two registers. Four rows of them are the eight accumulators that keep two multipliers busy.
+_VNNI = bool(_FEATURES & {"avx512vnni", "avxvnni"})
 LANES = 32 if "avx512f" in _FEATURES else 16 if _FEATURES & {"avx", "neon"} else 8
-
-
-def share_out(alone: Callable[..., None], in_parts: Callable[..., None], threads: int, *arguments: Any) -> None:
-    """Run a kernel. One thread stays out of Numba's pool, so that any number of callers can run at once."""
-    if threads == 1:
-        alone(*arguments)
-    else:
-        in_parts(*arguments, threads)
 
 
 class Vector(types.Type):
@@ -111,6 +106,12 @@ def splat(typing: Any, value: Any, count: Any) -> Any:
 
 
 @intrinsic
+def join(typing: Any, one: Any, other: Any) -> Any:
+    result = Vector(one.element, 2 * one.count)
+    return result(one, one), lambda c, builder, _, args: _shuffle(builder, args[0], args[1], range(result.count))
+
+
+@intrinsic
 def fma(typing: Any, one: Any, other: Any, addend: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _call(builder, f"llvm.fmuladd.{_name(one)}", args[0].type, *args)
@@ -136,11 +137,24 @@ def multiply(builder: Any, kind: Vector, one: Any, other: Any) -> Any:
     return builder.fmul(one, other)
 
 
-@_binary
-def maximum(builder: Any, kind: Vector, one: Any, other: Any) -> Any:
+def _larger(builder: Any, kind: Vector, one: Any, other: Any) -> Any:
     """Of floats or of unsigned bytes."""
     compare = builder.fcmp_ordered if isinstance(kind.element, types.Float) else builder.icmp_unsigned
     return builder.select(compare(">", one, other), one, other)
+
+
+maximum = _binary(_larger)
+
+
+@_binary
+def divide(builder: Any, kind: Vector, one: Any, other: Any) -> Any:
+    return builder.fdiv(one, other)
+
+
+def _fold(builder: Any, lanes: Any, join: Callable[[Any, Any], Any]) -> Any:
+    while (count := lanes.type.count // 2) > 0:
+        lanes = join(*(_shuffle(builder, lanes, lanes, range(start, start + count)) for start in (0, count)))
+    return builder.extract_element(lanes, _I32(0))
 
 
 @intrinsic
@@ -148,17 +162,40 @@ def total(typing: Any, vector: Any) -> Any:
     """The sum of the lanes: float32 for floats, int32 for unsigned bytes."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes, count = args[0], vector.count
-        if vector.element != types.float32:
-            wide = builder.zext(lanes, ir.VectorType(_I32, count))
-            return _call(builder, f"llvm.vector.reduce.add.v{count}i32", _I32, wide)
-        while count > 1:
-            count //= 2
-            halves = (_shuffle(builder, lanes, lanes, range(start, start + count)) for start in (0, count))
-            lanes = builder.fadd(*halves)
-        return builder.extract_element(lanes, _I32(0))
+        if vector.element == types.float32:
+            return _fold(builder, args[0], builder.fadd)
+        wide = builder.zext(args[0], ir.VectorType(_I32, vector.count))
+        return _call(builder, f"llvm.vector.reduce.add.v{vector.count}i32", _I32, wide)
 
     return (types.float32 if vector.element == types.float32 else types.int32)(vector), build
+
+
+@intrinsic
+def highest(typing: Any, vector: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _fold(builder, args[0], lambda one, other: _larger(builder, vector, one, other))
+
+    return vector.element(vector), build
+
+
+@intrinsic
+def exp2(typing: Any, vector: Any) -> Any:
+    """Two to the power of each lane, within 0.01%. Powers are held between -60 and 60, so no product is subnormal."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        floats, words = args[0].type, ir.VectorType(_I32, vector.count)
+        low, high, rounder = (ir.Constant(floats, [value] * vector.count) for value in (-60.0, 60.0, 1.5 * 2**23))
+        power = _larger(builder, vector, args[0], low)
+        power = builder.select(builder.fcmp_ordered("<", power, high), power, high)
+        whole = builder.fadd(power, rounder)  # its last bits are the nearest whole number
+        rest = builder.fsub(power, builder.fsub(whole, rounder))
+        value, *terms = (ir.Constant(floats, [term] * vector.count) for term in _EXP2_CUBIC)
+        for term in terms:
+            value = _call(builder, f"llvm.fmuladd.{_name(vector)}", floats, value, rest, term)
+        exponent = builder.shl(builder.bitcast(whole, words), ir.Constant(words, [23] * vector.count))
+        return builder.bitcast(builder.add(builder.bitcast(value, words), exponent), floats)
+
+    return vector(vector), build
 
 
 @intrinsic
@@ -198,35 +235,55 @@ def to_bytes(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def dot4(typing: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
-    """Add to each int32 lane of `sums` the dot product of that lane's four bytes in the other two.
+def dot4(typing: Any, tallies: Any, unsigned: Any, signed: Any) -> Any:
+    """Add to each int32 lane of `tallies` the dot product of that lane's four bytes in the other two.
 
-    `signed` must stay within 63 of zero, so that AVX2's 16-bit intermediate cannot saturate.
+    Only `gained` can read a tally. `signed` must stay within 63 of zero, so that two products cannot saturate.
     """
-    width, step = _dot4_instruction()
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        registers = [range(start, start + width) for start in range(0, sums.count, width)]
-        parts = [step(builder, *(_shuffle(builder, arg, arg, lanes) for arg in args)) for lanes in registers]
-        while len(parts) > 1:
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [_shuffle(builder, one, other, range(2 * one.type.count)) for one, other in pairs]
-        return parts[0]
+        return _by_register(builder, _dot4_vnni if _VNNI else _dot4_in_halves, args)
 
-    return sums(sums, sums, sums), build
+    return tallies(tallies, tallies, tallies), build
 
 
-def _dot4_instruction() -> tuple[int, Callable[..., Any]]:
-    """The lanes in one register, and what builds `dot4` for them."""
-    if "avx512vnni" in _FEATURES:
-        return 16, _dot4_vnni
-    if "avxvnni" in _FEATURES:
-        return 8, _dot4_vnni
-    return (8, _dot4_avx2) if "avx2" in _FEATURES else (4, _dot4_portable)
+@intrinsic
+def gained(typing: Any, tallies: Any, base: Any) -> Any:
+    """The int32 difference of two tallies.
+
+    Without VNNI a tally is two 16-bit sums that wrap around, one for each pair of bytes, which doubles the rate of
+    products. The difference is exact if each of the two fits 16 bits, which `byte_dots` sees to.
+    """
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.sub(*args) if _VNNI else _by_register(builder, _gained_in_halves, args)
+
+    return tallies(tallies, tallies), build
 
 
-def _as_bytes(builder: Any, words: Any) -> Any:
-    return builder.bitcast(words, ir.VectorType(ir.IntType(8), 4 * words.type.count))
+def _by_register(builder: Any, step: Callable[..., Any], vectors: Any) -> Any:
+    width = 16 if "avx512vnni" in _FEATURES else 8 if "avx2" in _FEATURES else 4
+    registers = [range(start, start + width) for start in range(0, vectors[0].type.count, width)]
+    parts = [step(builder, *(_shuffle(builder, one, one, lanes) for one in vectors)) for lanes in registers]
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [_shuffle(builder, one, other, range(2 * one.type.count)) for one, other in pairs]
+    return parts[0]
+
+
+def _narrow(builder: Any, words: Any, bits: int) -> Any:
+    return builder.bitcast(words, ir.VectorType(ir.IntType(bits), words.type.count * 32 // bits))
+
+
+def _pair_products(builder: Any, one: Any, other: Any, unsigned: bool = False) -> Any:
+    """Neighbours' products, summed into lanes twice as wide. With `unsigned`, `one` is."""
+    count, wide = one.type.count, ir.IntType(2 * one.type.element.width)
+    if "avx2" in _FEATURES:
+        name = "llvm.x86.avx2.pmadd.ub.sw" if unsigned else "llvm.x86.avx2.pmadd.wd"
+        return _call(builder, name, ir.VectorType(wide, count // 2), one, other)
+    lanes = ir.VectorType(wide, count)
+    products = builder.mul((builder.zext if unsigned else builder.sext)(one, lanes), builder.sext(other, lanes))
+    return builder.add(*(_shuffle(builder, products, products, range(n, count, 2)) for n in (0, 1)))
 
 
 def _dot4_vnni(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
@@ -234,21 +291,11 @@ def _dot4_vnni(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     return _call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, unsigned, signed)
 
 
-def _dot4_avx2(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
-    shorts = ir.VectorType(ir.IntType(16), 16)
-    pairs = _call(
-        builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, _as_bytes(builder, unsigned), _as_bytes(builder, signed)
-    )
-    return builder.add(sums, _call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, ir.Constant(shorts, [1] * 16)))
+def _dot4_in_halves(builder: Any, tallies: Any, unsigned: Any, signed: Any) -> Any:
+    pairs = _pair_products(builder, _narrow(builder, unsigned, 8), _narrow(builder, signed, 8), unsigned=True)
+    return builder.bitcast(builder.add(_narrow(builder, tallies, 16), pairs), tallies.type)
 
 
-def _dot4_portable(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
-    count = 4 * sums.type.count
-    shorts = ir.VectorType(ir.IntType(16), count)
-    products = builder.mul(
-        builder.zext(_as_bytes(builder, unsigned), shorts), builder.sext(_as_bytes(builder, signed), shorts)
-    )
-    pairs = builder.add(*(_shuffle(builder, products, products, range(n, count, 2)) for n in (0, 1)))
-    for start in (0, 1):
-        sums = builder.add(sums, builder.sext(_shuffle(builder, pairs, pairs, range(start, count // 2, 2)), sums.type))
-    return sums
+def _gained_in_halves(builder: Any, tallies: Any, base: Any) -> Any:
+    halves = builder.sub(_narrow(builder, tallies, 16), _narrow(builder, base, 16))
+    return _pair_products(builder, halves, ir.Constant(halves.type, [1] * halves.type.count))

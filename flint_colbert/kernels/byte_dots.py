@@ -1,0 +1,96 @@
+"""Dot products of bytes: four rows at a time against a panel of `LANES` columns.
+
+Rows are unsigned, around `MIDDLE`, and columns are signed. Both are held four to an int32. Their scales keep every
+sum within what `simd.gained` can tell, whatever the values, so all CPUs get the same whole numbers.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from flint_colbert.kernels.simd import (
+    LANES,
+    add,
+    dot4,
+    gained,
+    highest,
+    load,
+    maximum,
+    multiply,
+    pointer,
+    splat,
+    store,
+    to_floats,
+    total,
+)
+
+MIDDLE = 128
+
+# The most that a level can be, and the most that the norm of half of them can be. The norms' product fits 16 bits.
+ROW_LIMITS, _COLUMN_LIMITS = (127, 208), (63, 157)
+_SECOND_PAIRS = np.array([0, 0, 1, 1] * 2, np.float32)
+
+
+@njit(inline="always")
+def largest_scale(values: np.ndarray, start: int, count: int, limits: tuple[int, int]) -> np.float32:
+    """The most that a run of float32 values can be multiplied by. `count` is a multiple of 8."""
+    largest = sums = splat(np.float32(0), 8)
+    for at in range(start, start + count, 8):
+        some = load(values, at, 8)
+        squares = multiply(some, some)
+        largest, sums = maximum(largest, squares), add(sums, squares)
+    second = total(multiply(sums, load(_SECOND_PAIRS, 0, 8)))
+    square = max(second, total(sums) - second)
+    most, longest = limits[0], limits[1] - 0.5 * np.sqrt(count / 2)  # rounding can lengthen them
+    return np.float32(1 / np.sqrt(max(highest(largest) / most**2, square / longest**2, 1e-30)))
+
+
+@njit(cache=True, nogil=True)
+def pack_columns(columns: np.ndarray, run: int) -> tuple[np.ndarray, np.ndarray]:
+    """Round float32 [columns, values], whose values are multiplied `run` at a time.
+
+    Returns int32 [panels, runs, run / 4 + 1, LANES], and the size of one level in each column. The last word of a
+    run is its tally against a row of zeros. Columns of zeros fill the last panel.
+    """
+    runs, words = columns.shape[1] // run, run // 4
+    panels = np.zeros((-(-len(columns) // LANES), runs, words + 1, LANES), np.int32)
+    steps, levels = np.zeros(len(panels) * LANES, np.float32), np.empty(columns.shape[1], np.int8)
+    packed = levels.view(np.int32)
+    for number, column in enumerate(columns):
+        scale = np.float32(1e20)
+        for start in range(0, len(column), run):
+            scale = min(scale, largest_scale(columns, number * len(column) + start, run, _COLUMN_LIMITS))
+        for n in range(len(column)):
+            levels[n] = np.int32(np.rint(column[n] * scale))
+        for part in range(runs):
+            for word in range(words):
+                panels[number // LANES, part, word, number % LANES] = packed[part * words + word]
+        steps[number] = 1 / scale
+    zeros = splat(np.full(4, MIDDLE, np.uint8).view(np.int32)[0], LANES)
+    for start in range(0, panels.size, (words + 1) * LANES):
+        tally = splat(np.int32(0), LANES)
+        for word in range(words):
+            tally = dot4(tally, zeros, load(panels, start + word * LANES, LANES))
+        store(panels, start + words * LANES, tally)
+    return panels, steps
+
+
+@njit(inline="always")
+def four_byte_rows(first_row: int, stride: int, run: int, words: int) -> tuple[Any, Any, Any, Any]:
+    """Their products with one run of a panel, as floats. `first_row` and `run` are addresses; `stride` is in words."""
+    rows, columns = pointer(first_row, np.int32), pointer(run, np.int32)
+    a = b = c = d = splat(np.int32(0), LANES)
+    for word in range(words):
+        lanes = load(columns, word * LANES, LANES)
+        a = dot4(a, splat(rows[word], LANES), lanes)
+        b = dot4(b, splat(rows[word + stride], LANES), lanes)
+        c = dot4(c, splat(rows[word + 2 * stride], LANES), lanes)
+        d = dot4(d, splat(rows[word + 3 * stride], LANES), lanes)
+    base = load(columns, words * LANES, LANES)
+    return (
+        to_floats(gained(a, base)),
+        to_floats(gained(b, base)),
+        to_floats(gained(c, base)),
+        to_floats(gained(d, base)),
+    )
