@@ -15,17 +15,21 @@ from flint_colbert.index import hybrid
 from flint_colbert.index.words import terms
 from flint_colbert.model import anchor
 from flint_colbert.model.maxsim import score_all
+from flint_colbert.model.settings import SIDES
 
 SPLITS = {"scifact": "train", "nfcorpus": "dev", "tomt-books": "dev"}
-PARTS = ["rarity", "ECHO_DISCOUNT", "CONTRAST", "LEAN"]
-WITHOUT = {"nothing": [], **{part.lower(): [part] for part in PARTS}, "all four": PARTS}
+PARTS = ["rarity", "ECHO_DISCOUNT", "CONTRAST", "BALANCING", "SEPARATION", "boost"]
+WITHOUT = {"nothing": [], **{part.lower(): [part] for part in PARTS}, "all": PARTS}
 SHARES = (0.1, 0.2, 0.3, 0.4, 0.5)
 
 
 def scores(sides, without=()):
-    with patch.dict(vars(anchor), dict.fromkeys(without, 0.0)):
-        weighed = "rarity" not in without
-        return score_all(*([anchor.pool_anchors([v], 32, [r] if weighed else None)[0] for v, r in s] for s in sides))
+    def pooled(side, texts):
+        weighed, boosted = "rarity" not in without, None if "boost" in without else side
+        return [anchor.pool_anchors([v], 32, [r] if weighed else None, boosted)[0] for v, r in texts]
+
+    with patch.dict(vars(anchor), dict.fromkeys(without, 0)):
+        return score_all(*map(pooled, SIDES, sides))
 
 
 def fused(semantic, queries, documents):

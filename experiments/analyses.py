@@ -19,7 +19,7 @@ import flint_colbert as flint
 from flint_colbert.evaluation.evaluate import evaluate
 from flint_colbert.model.anchor import pool_anchors
 from flint_colbert.model.maxsim import maxsim, mean_cosine, score_all
-from flint_colbert.model.settings import BUDGETS
+from flint_colbert.model.settings import BUDGETS, SIDES
 from flint_colbert.training.distill import distill
 
 LENGTHS, CELLS = (32, 64, 128, 256, 512), (1, 2, 4, 8, 16)
@@ -69,7 +69,10 @@ def by_budget(encoder, trained):
             encoder.read((d.text for d in judged.documents()), "document"),
         )
         for vectors in BUDGETS:
-            queries, documents = ([pool_anchors([v], vectors, [r])[0] for v, r in side] for side in sides)
+            queries, documents = (
+                [pool_anchors([v], vectors, [r], side)[0] for v, r in texts]
+                for side, texts in zip(SIDES, sides, strict=True)
+            )
             quality[name][vectors] = ndcg(judged, score_all(queries, documents))
             spread[name][vectors] = float(mean_cosine(documents))
         spread[name]["every token"] = float(mean_cosine([tokens for tokens, _ in sides[1]]))

@@ -21,8 +21,8 @@ if __name__ == "__main__":
     given, default = parser.parse_args(), colbertv2(vectors="all")
     encoders = {"float32": flint.Encoder(default.network), default.precision: default}
 
-    def pooled(texts):
-        return [pool_anchors([tokens], 32, [rarities])[0] for tokens, rarities in texts]
+    def pooled(texts, side):
+        return [pool_anchors([tokens], 32, [rarities], side)[0] for tokens, rarities in texts]
 
     row("data set", "precision", "nDCG@10", "mean cosine with float32")
     for name in given.datasets:
@@ -30,9 +30,9 @@ if __name__ == "__main__":
         texts = [document.text for document in judged.documents()]
         for precision, encoder in encoders.items():
             if given.documents or documents is None:
-                documents = pooled((encoder if given.documents else default).read(texts, "document"))
+                documents = pooled((encoder if given.documents else default).read(texts, "document"), "document")
             queries = encoder.read(judged.queries.values(), "query")
             vectors = torch.cat([tokens for tokens, _ in queries])
             exact = vectors if exact is None else exact
             cosine = (vectors * exact).sum(dim=1).mean()
-            row(name, precision, f"{ndcg(judged, score_all(pooled(queries), documents)):.4f}", f"{cosine:.4f}")
+            row(name, precision, f"{ndcg(judged, score_all(pooled(queries, 'query'), documents)):.4f}", f"{cosine:.4f}")

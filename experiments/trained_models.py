@@ -1,6 +1,6 @@
 """Train FLINT and its baselines on the same data, and score each before and after.
 
-python experiments/trained_models.py [MODEL ...] [--only train]
+python experiments/trained_models.py [MODEL ...] [--only train] [--precision int8]
 """
 
 import argparse
@@ -55,17 +55,18 @@ def pairs():
     return path
 
 
-def ndcg(network, names=("scifact", "nfcorpus"), split="test"):
+def ndcg(network, precision):
     """By exact MaxSim, with documents cut where they were in training."""
     network.configure(replace(network.settings, doc_maxlen=MINILM.doc_maxlen))
-    encoder = flint.Encoder(network, precision="auto")
-    return [evaluate(dataset(name, split), encoder, exact=True)["nDCG@10"] for name in names]
+    encoder = flint.Encoder(network, precision=precision)
+    return [evaluate(dataset(name), encoder, exact=True)["nDCG@10"] for name in ("scifact", "nfcorpus")]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--only", choices=["train", "untrained", "trained"])
+    parser.add_argument("--precision", default="auto", help="when scoring")
     arguments = parser.parse_args()
     row("model", "state", "SciFact", "NFCorpus")
     for name in arguments.models:
@@ -75,6 +76,6 @@ if __name__ == "__main__":
             train(pairs(), out, MODELS[name])
             print(f"{name}: {(time.process_time() - started) / 60:.1f} core-minutes")
         if arguments.only in (None, "untrained"):
-            row(name, "untrained", *ndcg(starting_network(MODELS[name], torch.device("cpu"))))
+            row(name, "untrained", *ndcg(starting_network(MODELS[name], torch.device("cpu")), arguments.precision))
         if arguments.only in (None, "trained"):
-            row(name, "trained", *ndcg(flint.Encoder.from_pretrained(out).network))
+            row(name, "trained", *ndcg(flint.Encoder.from_pretrained(out).network, arguments.precision))

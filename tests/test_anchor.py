@@ -15,8 +15,15 @@ def by_the_definition(tokens, rarities, vectors):
         others = [n for n in range(len(tokens)) if n not in picks]
         picks.append(max(others, key=lambda n: round(float(cosines[[*picks, n]].amax(dim=0) @ rounded.double()), 9)))
     groups = cosines[picks].argmax(dim=0)
-    merged = normalize(torch.stack([weights[groups == n] @ tokens[groups == n] for n in range(vectors)]))
-    return normalize(merged - 0.4 * merged.mean(dim=0))
+    merged = torch.stack([balanced(tokens[groups == n], weights[groups == n]) for n in range(vectors)])
+    return normalize((torch.eye(vectors) + merged @ merged.T / 8).inverse() @ merged)
+
+
+def balanced(tokens, weights):
+    shares = weights
+    for _ in range(3):
+        shares = (shares * weights * (1.05 - tokens @ normalize(shares @ tokens, dim=0))).sqrt()
+    return normalize(shares @ tokens, dim=0)
 
 
 def test_pooling_is_greedy_facility_location():
@@ -33,6 +40,20 @@ def test_one_odd_token_in_a_very_long_text_keeps_a_vector():
     tokens = normalize(topics[torch.arange(20_000) % 10] + 0.01 * torch.randn(20_000, 64))
     tokens[17_000] = topics[10]
     assert (pool_anchors([tokens], 16)[0] @ topics.T).amax(dim=0).min() > 0.9
+
+
+def test_a_short_query_alone_gains_from_what_merging_lost():
+    torch.manual_seed(0)
+    crowded, sparse, short, long = (normalize(torch.randn(length, 128)) for length in (120, 10, 32, 64))
+    documents, queries = (
+        pool_anchors([crowded, sparse], 32, None, "document"),
+        pool_anchors([short, long], 32, None, "query"),
+    )
+    boosted, plain = torch.stack(documents + queries), torch.stack(pool_anchors([crowded, sparse, short, long], 32))
+    torch.testing.assert_close(boosted.norm(dim=-1), torch.ones(4, 32))
+    assert (boosted * plain).sum(dim=-1).mean() > 0.95
+    gains = (boosted[2:, None] @ boosted[:2].mT - plain[2:, None] @ plain[:2].mT).mean(dim=(2, 3))
+    assert gains[0, 0] > 0.03 and gains[0, 1] < -0.03 and gains[1].abs().max() < 0.005
 
 
 def test_rarity_follows_the_vocabularys_order():

@@ -139,7 +139,7 @@ def test_bad_requests_name_their_cause(colbert, encoder, tmp_path):
     cut = Path(shutil.copytree(colbert, tmp_path / "cut"))
     (cut / "model.safetensors").write_bytes((cut / "model.safetensors").read_bytes()[:999])
     newer = flint.convert(colbert, tmp_path / "newer") / "artifact.metadata"
-    newer.write_text(json.dumps({"flint": {"format": 2}}))
+    newer.write_text(json.dumps({"flint": {"format": 99}}))
     for call, cause in [
         (lambda: Encoder.from_pretrained(colbert, vectors=33), "16, 32, 64, all, not 33"),
         (lambda: Encoder.from_pretrained(colbert, doc_maxlen=3), "at least 4"),

@@ -130,7 +130,7 @@ def test_a_truncated_file_is_named(index, name):
 
 def test_bad_requests_name_their_cause(index, encoder, tmp_path):
     newer = shutil.copytree(index.path, tmp_path / "newer")
-    (newer / "metadata.json").write_text(json.dumps({"flint": {"format": 3}}))
+    (newer / "metadata.json").write_text(json.dumps({"flint": {"format": 99}}))
     for call, cause in [
         (lambda: Index.build(index.path, ["bap"], encoder), "already exists"),
         (lambda: Index.build(tmp_path, ["bap"], encoder, overwrite=True), "is not an index"),

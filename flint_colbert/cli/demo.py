@@ -67,7 +67,6 @@ def demo(
     from flint_colbert.index.index import Index
     from flint_colbert.index.info import sizes
     from flint_colbert.index.shelf import Passage
-    from flint_colbert.model.anchor import pool_anchors
     from flint_colbert.model.encoder import Encoder
     from flint_colbert.progress import Advance, progress
 
@@ -81,7 +80,7 @@ def demo(
         return [read[passage.row][0] for passage in some]
 
     def anchors(some: list[Passage], advance: Advance) -> list[Tensor]:
-        return [pool_anchors([read[one.row][0]], 32, [read[one.row][1]])[0] for one in some]
+        return [pooled.network.pool_readings([read[one.row]], "document") for one in some]
 
     table = {"": ["index size"]}
     with tempfile.TemporaryDirectory() as scratch:

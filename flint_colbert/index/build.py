@@ -52,7 +52,7 @@ class Builder:
     def continuing(cls, index: Snapshot, encoder: Encoder) -> "Builder":
         """One that treats documents as `index` did."""
         record = index.record
-        record.require_fit(encoder)
+        encoder = record.fitted(encoder)
 
         def encode(passages: list[Passage], advance: Advance) -> list[Tensor]:
             return encoder.encode([one.text for one in passages], "document", record.settings.doc_maxlen, advance)

@@ -214,8 +214,7 @@ class Index:
             # An overwrite may have brought other weights.
             encoder = old.encoder if same else record.load_encoder(self._precision, device=self._device)
         elif isinstance(given, Encoder):
-            record.require_fit(given)
-            encoder = given
+            encoder = record.fitted(given)
         else:
             encoder = record.load_encoder(self._precision, given, self._device)
         return _State(seen, snapshot, encoder)

@@ -15,7 +15,6 @@ from flint_colbert.index.build import Builder
 from flint_colbert.index.record import Record
 from flint_colbert.index.shelf import Passage
 from flint_colbert.index.store import Store
-from flint_colbert.model.anchor import pool_anchors
 from flint_colbert.model.encoder import Encoder
 from flint_colbert.plaid.files import map_index, read_metadata
 from flint_colbert.plaid.packed import PackedVectors
@@ -49,7 +48,7 @@ def migrate(
 
     def pool(passages: list[Passage], advance: Advance) -> list[Tensor]:
         advance(len(passages))
-        return [pool_anchors([stored.vectors(passage.row)], vectors)[0] for passage in passages]
+        return [encoder.network.pool_tokens("document", [stored.vectors(passage.row)])[0] for passage in passages]
 
     if collection is not None:
         documents = _in_order(collection, stored)

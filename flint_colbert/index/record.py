@@ -14,7 +14,7 @@ from flint_colbert.model.network import Network
 from flint_colbert.model.settings import Settings
 from flint_colbert.model.source import lasting_name
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,18 @@ class Record:
         require_format(f"the index {folder}", metadata["flint"].get("format"), FORMAT)
         try:
             stored = {"retrain_at": 2 * metadata["flint"]["documents"], **metadata["flint"]}
-            return cls(**{**stored, "settings": Settings(**stored["settings"])})
+            return cls(**{**stored, "settings": Settings.stored(stored["settings"])})
         except (KeyError, TypeError) as error:
             raise Unavailable(f"the index {folder} is damaged: its metadata.json has been altered ({error})") from None
 
-    def require_fit(self, encoder: Encoder) -> None:
+    def fitted(self, encoder: Encoder) -> Encoder:
+        """`encoder`, boosting as the index does. Other weights or another budget are an error."""
         if (encoder.fingerprint, encoder.settings.vectors) != (self.fingerprint, self.settings.vectors):
             raise FlintError(
                 f"the index was built with {self.checkpoint} at vectors={self.settings.vectors} and cannot be "
                 f"used with {encoder.name} at vectors={encoder.settings.vectors}"
             )
+        return encoder.boosting(self.settings.boost)
 
     def load_encoder(
         self, precision: str, checkpoint: StrPath | None = None, device: torch.device | None = None

@@ -52,7 +52,7 @@ def change_shards(
         held = [Store(shard, one["num_chunks"]).rows_of(wanted)[1] for shard, one in zip(old, stored, strict=True)]
         require_ids(delete or [], set().union(*held))
         if encoder:
-            record.require_fit(encoder)
+            encoder = record.fitted(encoder)
         loading = encoder and (replace(record, checkpoint=str(encoder.name)), encoder.asked_precision)
         shards = layout.shard_folders(work.next, len(old))
         shutil.rmtree(work.resumable, ignore_errors=True)

@@ -10,12 +10,17 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 from torch.nn.utils.rnn import pad_sequence
 
+from flint_colbert.model.boost import boost_documents, boost_queries
+from flint_colbert.model.settings import Side
+
 # Chosen on train and dev splits by experiments/ablation.py.
 ECHO_DISCOUNT = 0.75  # a token's weight is divided by this power of the number of its near copies
 CONTRAST = 0.7  # the share of the text's mean that is taken away before tokens are compared
-LEAN = 0.4  # the share of the merged vectors' mean that is taken from each
+BALANCING = 3  # rounds in which a group's weight shifts to the tokens that its vector serves worst
+SEPARATION = 0.125  # how far the merged vectors are moved out of each other's way
 
 _ECHO_SHARPNESS = 8.0
+_TYPICAL_RARITY = 4.0
 # Cosines and weights are rounded to whole numbers, so that a tie stays exact and the earlier token wins it.
 _ONE, _HEAVIEST = 1 << 18, 1 << 10
 _FEW = 8  # texts that the CPU picks for in less time than a GPU takes to launch its steps
@@ -23,46 +28,65 @@ _FEW = 8  # texts that the CPU picks for in less time than a GPU takes to launch
 _STRETCH, _CONDENSED = 1024, 128
 
 
-def pool_anchors(texts: list[Tensor], vectors: int, rarities: list[Tensor] | None = None) -> list[Tensor]:
-    """Pool each of `texts`, unit token vectors [tokens, dim], to [vectors, dim]. `rarities` weigh their tokens."""
-    weighed = zip(texts, rarities or [tokens.new_ones(len(tokens)) for tokens in texts], strict=True)
-    long = [_condensed(tokens, weights) for tokens, weights in weighed if len(tokens) > vectors]
-    merged = _merge(long, vectors)[0] if long else torch.empty(0, 1, 1)
-    leaning = iter(normalize(merged - LEAN * merged.mean(dim=1, keepdim=True), dim=-1))
-    return [next(leaning) if len(t) > vectors else t[torch.arange(vectors) % len(t)] for t in texts]
+def pool_anchors(
+    texts: list[Tensor], vectors: int, rarities: list[Tensor] | None = None, boosted: Side | None = None
+) -> list[Tensor]:
+    """Pool each of `texts`, unit token vectors [tokens, dim], to [vectors, dim]. `rarities` weigh their tokens.
+
+    With `boosted`, which says what the texts are, their vectors carry the boost. Both sides must, or neither.
+    """
+    rarities = rarities or [tokens.new_full([len(tokens)], _TYPICAL_RARITY) for tokens in texts]
+    with torch.autocast(texts[0].device.type, enabled=False):
+        long = [_condensed(*text) for text in zip(texts, rarities, strict=True) if len(text[0]) > vectors]
+        pooled = torch.stack([tokens[torch.arange(vectors) % len(tokens)] for tokens in texts])
+        lost, counts = pooled.new_zeros(len(texts), vectors), torch.tensor([len(tokens) for tokens in texts])
+        if long:
+            merged, _, lost[counts > vectors] = _merge(long, vectors)
+            overlaps = torch.eye(vectors, device=merged.device) + SEPARATION * merged @ merged.mT
+            pooled[counts > vectors] = normalize(torch.linalg.solve_ex(overlaps, merged).result, dim=-1)
+        if boosted:
+            pooled = boost_queries(pooled, counts) if boosted == "query" else boost_documents(pooled, lost)
+    return list(pooled)
 
 
 def _condensed(tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     while len(tokens) > _STRETCH:
         count = -(-len(tokens) // _STRETCH)
         stretches = zip(tokens.tensor_split(count), weights.tensor_split(count), strict=True)
-        parts = [_merge([stretch], _CONDENSED) for stretch in stretches]
+        parts = [_merge([stretch], _CONDENSED)[:2] for stretch in stretches]
         tokens, weights = (torch.cat(part, dim=1)[0] for part in zip(*parts, strict=True))
     return tokens, weights
 
 
-def _merge(texts: list[tuple[Tensor, Tensor]], vectors: int) -> tuple[Tensor, Tensor]:
-    """Each text is its tokens with their weights. Returns unit vectors [texts, vectors, dim], and their weights."""
+def _merge(texts: list[tuple[Tensor, Tensor]], vectors: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each text is its tokens with their weights.
+
+    Returns unit vectors [texts, vectors, dim], each group's weight, and how much of it cancels out in the group's sum.
+    """
     tokens, weights = (pad_sequence(list(part), batch_first=True) for part in zip(*texts, strict=True))
     lengths = torch.tensor([len(text) for text, _ in texts])
-    with torch.autocast(tokens.device.type, enabled=False):
-        plain, present = tokens.detach(), (weights > 0).to(tokens.dtype)[..., None]
-        echoes = (plain @ plain.mT).sub_(1).mul_(_ECHO_SHARPNESS).exp_() @ present
-        weights = weights / echoes[..., 0] ** ECHO_DISCOUNT
-        apart = normalize(plain - CONTRAST * plain.sum(dim=1, keepdim=True) / present.sum(dim=1, keepdim=True), dim=-1)
-        cosines = (apart @ apart.mT).mul_(_ONE).round_().int()
-        cosines.diagonal(dim1=1, dim2=2).fill_(_ONE)
-        whole = (weights / weights.amax(dim=1, keepdim=True) * _HEAVIEST).ceil().int()
-        if tokens.is_cpu or len(texts) <= _FEW:
-            picks = torch.from_numpy(pick_lazily(cosines.cpu().numpy(), whole.cpu().numpy(), lengths.numpy(), vectors))
-            picks = picks.to(tokens.device)
-        else:
-            picks = pick(cosines, whole, lengths.to(tokens.device), vectors)
-        groups = cosines.take_along_dim(picks[:, :, None], dim=1).argmax(dim=1)
-        # A pick that duplicates an earlier one still heads a group of its own.
-        groups.scatter_(1, picks, torch.arange(vectors, device=picks.device).expand_as(picks))
-        shares = one_hot(groups, vectors) * weights[..., None]
-        return normalize(shares.mT @ tokens, dim=-1), shares.sum(dim=1)
+    plain, present = tokens.detach(), (weights > 0).to(tokens.dtype)[..., None]
+    echoes = (plain @ plain.mT).sub_(1).mul_(_ECHO_SHARPNESS).exp_() @ present
+    weights = weights / echoes[..., 0] ** ECHO_DISCOUNT
+    apart = normalize(plain - CONTRAST * plain.sum(dim=1, keepdim=True) / present.sum(dim=1, keepdim=True), dim=-1)
+    cosines = (apart @ apart.mT).mul_(_ONE).round_().int()
+    cosines.diagonal(dim1=1, dim2=2).fill_(_ONE)
+    whole = (weights / weights.amax(dim=1, keepdim=True) * _HEAVIEST).ceil().int()
+    if tokens.is_cpu or len(texts) <= _FEW:
+        picks = torch.from_numpy(pick_lazily(cosines.cpu().numpy(), whole.cpu().numpy(), lengths.numpy(), vectors))
+        picks = picks.to(tokens.device)
+    else:
+        picks = pick(cosines, whole, lengths.to(tokens.device), vectors)
+    groups = cosines.take_along_dim(picks[:, :, None], dim=1).argmax(dim=1)
+    # A pick that duplicates an earlier one still heads a group of its own.
+    groups.scatter_(1, picks, torch.arange(vectors, device=picks.device).expand_as(picks))
+    members, weights = one_hot(groups, vectors).to(tokens.dtype), weights[..., None]
+    totals, shares = (members * weights).sum(dim=1), weights
+    lost = totals - ((members * weights).mT @ plain).norm(dim=-1)
+    for _ in range(BALANCING):
+        served = (members @ normalize((members * shares).mT @ plain, dim=-1) * plain).sum(dim=-1, keepdim=True)
+        shares = (shares * weights * (1.05 - served)).sqrt()
+    return normalize((members * shares).mT @ tokens, dim=-1), totals, lost
 
 
 def pick(cosines: Tensor, weights: Tensor, lengths: Tensor, vectors: int) -> Tensor:

@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from copy import copy
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -62,6 +64,15 @@ class Encoder:
         with new_folder(path) as folder:
             write_checkpoint(self.network, folder)
         self.name = self.name or lasting_name(path)
+
+    def boosting(self, boost: bool) -> "Encoder":
+        """This encoder, or if it has the other `Settings.boost`, a twin on the same weights."""
+        if boost == self.settings.boost:
+            return self
+        twin = copy(self)
+        twin.network = copy(self.network)
+        twin.network.configure(replace(self.settings, boost=boost))
+        return twin
 
     @property
     def settings(self) -> Settings:

@@ -13,7 +13,7 @@ from flint_colbert.folders import StrPath
 from flint_colbert.model.settings import PUNCTUATION, Settings
 from flint_colbert.model.source import METADATA, locate, read_json, read_weights
 
-FORMAT = 1
+FORMAT = 2
 
 _HEAD = ("linear.", "doc_linear.", "pooler.", "perceiver.", "doc_project.")
 # Saved beside the backbone by Hugging Face's classes; no forward pass of ColBERT's reads them.
@@ -49,7 +49,7 @@ def read_layout(folder: Path) -> Layout:
     metadata = metadata.get("config", metadata)
     if "flint" in metadata:
         require_format(f"the checkpoint {folder}", metadata["flint"].get("format"), FORMAT)
-        return Layout("flint-colbert", Settings(**metadata["flint"]["settings"]), weights)
+        return Layout("flint-colbert", Settings.stored(metadata["flint"]["settings"]), weights)
     if dense := _dense_folders(folder):
         return _pylate(folder, dense, weights)
     if "linear.weight" not in weights:

@@ -131,7 +131,7 @@ class Network(nn.Module):
         if pooler := self._learned(side):
             return list(self.project(pooler(states, tokens.attended, side), side))
         counts = tokens.kept.sum(dim=1).tolist()
-        return self._pool_tokens(*(list(joined.split(counts)) for joined in self.read(states, tokens, side)))
+        return self.pool_tokens(side, *(list(joined.split(counts)) for joined in self.read(states, tokens, side)))
 
     def read(self, states: Tensor, tokens: Tokens, side: Side) -> Reading:
         if pooler := self._learned(side):
@@ -144,14 +144,16 @@ class Network(nn.Module):
         values, weights = (torch.cat(parts) for parts in zip(*windows, strict=True))
         if pooler := self._learned(side):
             return self.project(pooler.finish((values * weights.softmax(dim=0)).sum(dim=0)[None], side), side)[0]
-        return self._pool_tokens([values], [weights])[0]
+        return self.pool_tokens(side, [values], [weights])[0]
 
     def _learned(self, side: Side) -> Any:
         return None if (self.settings.pooler, side) == ("constbert", "query") else self.pooler
 
-    def _pool_tokens(self, vectors: list[Tensor], rarities: list[Tensor]) -> list[Tensor]:
-        anchored = self.settings.pooler == "anchor"
-        return pool_anchors(vectors, int(self.settings.vectors), rarities) if anchored else vectors
+    def pool_tokens(self, side: Side, vectors: list[Tensor], rarities: list[Tensor] | None = None) -> list[Tensor]:
+        """Each text's token vectors, as a pooler without weights leaves them."""
+        if self.settings.pooler != "anchor":
+            return vectors
+        return pool_anchors(vectors, int(self.settings.vectors), rarities, side if self.settings.boost else None)
 
     def project(self, states: Tensor, side: Side) -> Tensor:
         linear = self.doc_linear if side == "document" and self.doc_linear is not None else self.linear

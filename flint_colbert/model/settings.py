@@ -34,6 +34,7 @@ class Settings:
     skiplist: tuple[str, ...] = PUNCTUATION  # document tokens that get no vector
     projection_bias: bool = False
     doc_projection: bool = False  # documents have a projection of their own
+    boost: bool = True  # anchor: see model/boost.py
     heads: int = 8  # latent
     feed_forward: int = 4  # latent: the hidden layer's width, in multiples of the backbone's
     positions: int = 250  # constbert: token states that are mixed
@@ -50,6 +51,11 @@ class Settings:
         if self.pooler == "constbert" and self.doc_maxlen > self.positions:
             raise FlintError(f"doc_maxlen is {self.doc_maxlen}, but this ConstBERT mixes {self.positions} tokens")
         object.__setattr__(self, "skiplist", tuple(self.skiplist))
+
+    @classmethod
+    def stored(cls, values: dict[str, Any]) -> "Settings":
+        """From a file. Formats that name no boost have none."""
+        return cls(**{"boost": False, **values})
 
     def maxlen(self, side: Side) -> int:
         return self.query_maxlen if side == "query" else self.doc_maxlen
