@@ -1,8 +1,13 @@
-"""BERT's own layers, arranged for inference. No step waits for a GPU, so a pass can be recorded as a CUDA graph."""
+"""BERT for inference, with its weights under Hugging Face's names.
+
+It spares a search the seconds that transformers' models take to import. No step waits for a GPU, so a pass can be
+recorded as a CUDA graph.
+"""
 
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -11,52 +16,91 @@ from flint_colbert.model.attention import attend
 
 
 class LeanBert(nn.Module):
-    """Takes over a transformers `BertModel`, and is called as one."""
+    """Called as a transformers `BertModel` is, once `join` has readied it."""
 
-    def __init__(self, source: Any) -> None:
+    base_model_prefix = "bert"
+
+    def __init__(self, config: Any) -> None:
         super().__init__()
-        self.embeddings, self.layers = source.embeddings, source.encoder.layer
-        self._activation = source.config.hidden_act
-        for layer in self.layers:
-            layer.attention.self = _SelfAttention(layer.attention.self)
+        sizes = {
+            "word_embeddings": config.vocab_size,
+            "position_embeddings": config.max_position_embeddings,
+            "token_type_embeddings": config.type_vocab_size,
+        }
+        tables = {name: nn.Embedding.from_pretrained(torch.empty(n, config.hidden_size)) for name, n in sizes.items()}
+        self.embeddings: Any = nn.ModuleDict({**tables, "LayerNorm": _norm(config)})
+        self.encoder: Any = nn.ModuleDict(
+            {"layer": nn.ModuleList(_Layer(config) for _ in range(config.num_hidden_layers))}
+        )
+
+    def join(self) -> None:
+        """Make one layer of the projections to queries, keys and values. The weights' names no longer hold."""
+        for layer in self.encoder.layer:
+            parts = list(layer.attention.pop("self").values())
+            layer.project = parts[0]
+            for name in ("weight", "bias"):
+                setattr(layer.project, name, nn.Parameter(torch.cat([getattr(part, name) for part in parts])))
 
     def fuse(self) -> None:
         """Once the linear layers are in int8, do the steps between them on kernels of like precision."""
-        for layer in self.layers:
-            layer.attention.self.fused = layer.attention.self.size % LANES == 0
-            if self._activation == "gelu":
-                layer.intermediate.intermediate_act_fn, layer.output.dense.gelu_first = nn.Identity(), True
+        for layer in self.encoder.layer:
+            layer.fused = layer.size % LANES == 0
+            if isinstance(layer.activation, nn.GELU):
+                layer.activation, layer.output.dense.gelu_first = nn.Identity(), True
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor]:
-        states = self.embeddings(input_ids=input_ids)
-        masks = (1 - attention_mask[:, None, None].to(states.dtype)) * torch.finfo(states.dtype).min
-        for layer in self.layers:
-            states = layer.attention.output(layer.attention.self(states, masks), states)
-            states = layer.output(layer.intermediate(states), states)
+        tables = self.embeddings
+        states = tables.word_embeddings(input_ids) + tables.token_type_embeddings.weight[0]
+        states = tables.LayerNorm(states + tables.position_embeddings.weight[: input_ids.shape[1]])
+        masks = (1 - attention_mask.to(states.dtype)) * torch.finfo(states.dtype).min
+        for layer in self.encoder.layer:
+            states = layer(states, masks)
         return (states,)
 
 
-class _SelfAttention(nn.Module):
-    """Projects once for queries, keys and values. A CPU then attends a text at a time, which stays in its cache."""
+def _norm(config: Any) -> nn.LayerNorm:
+    return nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
 
-    def __init__(self, source: Any) -> None:
+
+class _Output(nn.Module):
+    def __init__(self, inputs: int, config: Any) -> None:
         super().__init__()
-        self.size, self.fused = source.attention_head_size, False
-        parts = source.query, source.key, source.value
-        self.project = nn.Linear(source.query.in_features, 3 * source.query.out_features, device="meta")
-        joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in ("weight", "bias")}
-        self.project.load_state_dict(joined, assign=True)
+        self.dense, self.LayerNorm = nn.Linear(inputs, config.hidden_size), _norm(config)
+
+    def forward(self, inputs: Tensor, states: Tensor) -> Tensor:
+        outputs: Tensor = self.LayerNorm(self.dense(inputs).add_(states))
+        return outputs
+
+
+class _Layer(nn.Module):
+    project: nn.Module
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        width, named = config.hidden_size, config.hidden_act
+        self.size, self.fused = width // config.num_attention_heads, False
+        parts = nn.ModuleDict({name: nn.Linear(width, width) for name in ("query", "key", "value")})
+        self.attention = nn.ModuleDict({"self": parts, "output": _Output(width, config)})
+        self.intermediate = nn.ModuleDict({"dense": nn.Linear(width, config.intermediate_size)})
+        self.activation = nn.GELU() if named == "gelu" else transformers.activations.get_activation(named)
+        self.output = _Output(config.intermediate_size, config)
 
     def forward(self, states: Tensor, masks: Tensor) -> Tensor:
         projected = self.project(states).unflatten(-1, (3, -1, self.size))
-        if self.fused:
-            return attend(projected, masks.flatten(1)).flatten(2)
-        texts = projected.permute(0, 2, 3, 1, 4)
-        if not states.is_cpu:
-            queries, keys, values = texts.unbind(1)
-            return scaled_dot_product_attention(queries, keys, values, masks).transpose(1, 2).flatten(2)
-        mixed = [
-            (torch.baddbmm(mask, queries, keys.mT, alpha=self.size**-0.5).softmax(dim=-1) @ values).transpose(0, 1)
-            for (queries, keys, values), mask in zip(texts, masks, strict=True)
-        ]
-        return torch.stack(mixed).flatten(2)
+        mixed = attend(projected, masks) if self.fused else _attend_in_torch(projected, masks)
+        states = self.attention["output"](mixed.flatten(2), states)
+        outputs: Tensor = self.output(self.activation(self.intermediate["dense"](states)), states)
+        return outputs
+
+
+def _attend_in_torch(projected: Tensor, masks: Tensor) -> Tensor:
+    """What `attend` returns. A CPU takes a text at a time, which stays in its cache."""
+    texts, scale = projected.permute(0, 2, 3, 1, 4), projected.shape[-1] ** -0.5
+    if not projected.is_cpu:
+        queries, keys, values = texts.unbind(1)
+        return scaled_dot_product_attention(queries, keys, values, masks[:, None, None]).transpose(1, 2)
+    mixed = [
+        (torch.baddbmm(mask, queries, keys.mT, alpha=scale).softmax(dim=-1) @ values).transpose(0, 1)
+        for (queries, keys, values), mask in zip(texts, masks, strict=True)
+    ]
+    return torch.stack(mixed)

@@ -59,9 +59,9 @@ class _Int8Linear(nn.Module):
         # A channel that the sample hardly used may be loud in another text, so none is amplified.
         shrink = (ranges / ranges.median().clamp(min=1e-12)).clamp(min=1) ** _SMOOTHING
         bias = weight @ centre if layer.bias is None else torch.addmv(layer.bias.detach(), weight, centre)
-        filling = 0, -layer.in_features % _RUN
+        filling = 0, -weight.shape[1] % _RUN
         panels, steps = pack_columns(pad(weight * shrink, filling).numpy(), _RUN)
-        self._outputs, self.gelu_first = layer.out_features, False
+        self._outputs, self.gelu_first = len(weight), False
         self._before = pad(-centre / shrink, filling).numpy(), pad(1 / shrink, filling).numpy()
         self._weights = panels, steps, pad(bias, (0, len(steps) - len(bias))).numpy()
 

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from flint_colbert.errors import FlintError
 from flint_colbert.model.anchor import pool_anchors
 from flint_colbert.model.baselines import MeanPooler, PositionMixer
+from flint_colbert.model.bert import LeanBert
 from flint_colbert.model.latent import LatentPooler
 from flint_colbert.model.settings import WHOLE, Settings, Side
 from flint_colbert.model.tokens import Tokenizer, Tokens
@@ -31,6 +32,8 @@ class _WithoutWeights(TorchFunctionMode):
     """Layers get buffers but no weights. accelerate's `init_empty_weights` would do that to every thread's layers."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.init.kaiming_uniform_, nn.init.uniform_) and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]  # filling nothing would import sympy, which takes most of a second
         return func(*args, **(kwargs or {}) | ({"device": "meta"} if func is torch.empty else {}))
 
 
@@ -51,8 +54,11 @@ class Architecture:
         if tokens > self.window:
             raise FlintError(f"{name} is {tokens}, but the backbone reads {self.window} tokens at most")
 
-    def build(self, attention: str = "sdpa") -> nn.Module:
+    def build(self, attention: str = "sdpa", training: bool = False) -> nn.Module:
         """A backbone whose weights are yet to be assigned."""
+        if self.config.model_type == "bert" and not training:
+            with _WithoutWeights():
+                return LeanBert(self.config)
         options = {"add_pooling_layer": False} if self.config.model_type == "bert" else {}
         config = type(self.config).from_dict(self.config.to_dict())
         with _building, _WithoutWeights():

@@ -111,8 +111,8 @@ class Runtime:
         self._backbone = architecture.build(choose_attention(precision, architecture.window, self._device))
         weights = {name: weight.to(self._device, dtype) for name, weight in self._network.backbone.state_dict().items()}
         self._backbone.load_state_dict(weights, assign=True)
-        if architecture.config.model_type == "bert":
-            self._backbone = LeanBert(self._backbone)
+        if isinstance(self._backbone, LeanBert):
+            self._backbone.join()
         self._backbone.to(self._device).eval().requires_grad_(False)
         self.precision = precision
 

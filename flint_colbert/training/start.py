@@ -39,7 +39,7 @@ def starting_network(recipe: Recipe, device: torch.device) -> Network:
     torch.manual_seed(recipe.seed)
     precision = choose_precision(recipe.precision, architecture, device)
     attention = choose_attention(precision, max(recipe.doc_maxlen, recipe.query_maxlen), device)
-    network = Network(architecture, settings, architecture.build(attention))
+    network = Network(architecture, settings, architecture.build(attention, training=True))
     if recipe.sharp_start and isinstance(network.pooler, LatentPooler):
         network.pooler.sharpen()
     fresh = {name: weight for name, weight in network.state_dict().items() if not name.startswith("backbone.")}
