@@ -88,6 +88,7 @@ def test_the_kernels_for_other_cpus(cpu, features):
     if platform.machine() != "x86_64" or (features and "avx2" not in cpu_features()):
         pytest.skip(f"this CPU cannot run code for {cpu}")
     environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    environment["MALLOC_PERTURB_"] = "85"  # glibc spoils freed memory, so a kernel that reads any fails
     result = kernel_tests("cpu and not spread", environment)
     assert result.returncode == 0, result.stdout + result.stderr
 

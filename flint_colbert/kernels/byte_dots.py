@@ -15,10 +15,10 @@ from flint_colbert.kernels.simd import (
     dot4,
     gained,
     highest,
+    item,
     load,
     maximum,
     multiply,
-    pointer,
     splat,
     store,
     to_floats,
@@ -77,20 +77,17 @@ def pack_columns(columns: np.ndarray, run: int) -> tuple[np.ndarray, np.ndarray]
 
 
 @njit(inline="always")
-def four_byte_rows(first_row: int, stride: int, run: int, words: int) -> tuple[Any, Any, Any, Any]:
-    """Their products with one run of a panel, as floats. `first_row` and `run` are addresses; `stride` is in words."""
-    rows, columns = pointer(first_row, np.int32), pointer(run, np.int32)
+def four_byte_rows(
+    rows: np.ndarray, first: int, stride: int, panels: np.ndarray, start: int, words: int
+) -> tuple[Any, Any, Any, Any]:
+    """Their products, as floats, with the run of a panel that begins at `start`. Every place counts int32 words."""
     a = b = c = d = splat(np.int32(0), LANES)
     for word in range(words):
-        lanes = load(columns, word * LANES, LANES)
-        a = dot4(a, splat(rows[word], LANES), lanes)
-        b = dot4(b, splat(rows[word + stride], LANES), lanes)
-        c = dot4(c, splat(rows[word + 2 * stride], LANES), lanes)
-        d = dot4(d, splat(rows[word + 3 * stride], LANES), lanes)
-    base = load(columns, words * LANES, LANES)
-    return (
-        to_floats(gained(a, base)),
-        to_floats(gained(b, base)),
-        to_floats(gained(c, base)),
-        to_floats(gained(d, base)),
-    )
+        lanes = load(panels, start + word * LANES, LANES)
+        a = dot4(a, splat(item(rows, first + word), LANES), lanes)
+        b = dot4(b, splat(item(rows, first + word + stride), LANES), lanes)
+        c = dot4(c, splat(item(rows, first + word + 2 * stride), LANES), lanes)
+        d = dot4(d, splat(item(rows, first + word + 3 * stride), LANES), lanes)
+    base = load(panels, start + words * LANES, LANES)
+    a, b, c, d = gained(a, base), gained(b, base), gained(c, base), gained(d, base)
+    return to_floats(a), to_floats(b), to_floats(c), to_floats(d)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from flint_colbert.kernels.simd import LANES, fma, load, pointer, splat
+from flint_colbert.kernels.simd import LANES, fma, item, load, splat
 
 
 @njit(cache=True, nogil=True)
@@ -17,14 +17,15 @@ def aligned(size: int) -> np.ndarray:
 
 
 @njit(inline="always")
-def four_float_rows(first_row: int, stride: int, panel: int, depth: int) -> tuple[Any, Any, Any, Any]:
-    """`first_row` is an address, and `panel` that of [depth, LANES]. `stride` is in floats."""
-    rows, columns = pointer(first_row, np.float32), pointer(panel, np.float32)
+def four_float_rows(
+    rows: np.ndarray, first: int, stride: int, panels: np.ndarray, start: int, depth: int
+) -> tuple[Any, Any, Any, Any]:
+    """The rows begin at `first`, `stride` apart. The panel, [depth, LANES], begins at `start`."""
     a = b = c = d = splat(np.float32(0), LANES)
     for at in range(depth):
-        lanes = load(columns, at * LANES, LANES)
-        a = fma(lanes, splat(rows[at], LANES), a)
-        b = fma(lanes, splat(rows[at + stride], LANES), b)
-        c = fma(lanes, splat(rows[at + 2 * stride], LANES), c)
-        d = fma(lanes, splat(rows[at + 3 * stride], LANES), d)
+        lanes = load(panels, start + at * LANES, LANES)
+        a = fma(lanes, splat(item(rows, first + at), LANES), a)
+        b = fma(lanes, splat(item(rows, first + at + stride), LANES), b)
+        c = fma(lanes, splat(item(rows, first + at + 2 * stride), LANES), c)
+        d = fma(lanes, splat(item(rows, first + at + 3 * stride), LANES), d)
     return a, b, c, d

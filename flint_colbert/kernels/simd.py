@@ -87,6 +87,16 @@ def load(typing: Any, source: Any, offset: Any, count: Any) -> Any:
 
 
 @intrinsic
+def item(typing: Any, source: Any, offset: Any) -> Any:
+    """One element. Unlike an address, this keeps `source` alive: Numba frees an array after its last use."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, source, args[0], args[1], context.get_value_type(source.dtype)))
+
+    return source.dtype(source, types.int64), build
+
+
+@intrinsic
 def store(typing: Any, target: Any, offset: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _address(context, builder, target, args[0], args[1], args[2].type), align=1)

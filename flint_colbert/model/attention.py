@@ -27,8 +27,6 @@ def _attend_part(projected: np.ndarray, masks: np.ndarray, mixed: np.ndarray, pa
     width, scale = -(-tokens // LANES) * LANES, np.float32(np.log2(np.e) / np.sqrt(size))
     queries, keys, values = aligned(width * size), aligned(width * size), aligned(width * size)
     mask, weights = aligned(width), aligned(4 * width)
-    queries_at, keys_at = np.int64(queries.ctypes.data), np.int64(keys.ctypes.data)
-    values_at, weights_at = np.int64(values.ctypes.data), np.int64(weights.ctypes.data)
     inverses, mask[tokens:] = np.empty(4, np.float32), -np.inf
     for job in range(texts * heads * part // parts, texts * heads * (part + 1) // parts):
         text, head = divmod(job, heads)
@@ -42,13 +40,13 @@ def _attend_part(projected: np.ndarray, masks: np.ndarray, mixed: np.ndarray, pa
                 keys[column + np.uint64(at * LANES)] = projected[text, token, 1, head, at]
         for first in range(0, tokens, 4):
             for key in range(0, width, LANES):
-                scores = four_float_rows(queries_at + 4 * first * size, size, keys_at + 4 * key * size, size)
+                scores = four_float_rows(queries, first * size, size, keys, key * size, size)
                 for row in range(4):
                     store(weights, row * width + key, add(scores[row], load(mask, key, LANES)))
             for row in range(4):
                 inverses[row] = np.float32(1) / _exponentiate(weights, row * width, width)
             for at in range(0, size, LANES):
-                sums = four_float_rows(weights_at, width, values_at + 4 * at * tokens, tokens)
+                sums = four_float_rows(weights, 0, width, values, at * tokens, tokens)
                 for row in range(4):
                     if first + row < tokens:
                         place = ((text * tokens + first + row) * heads + head) * size + at

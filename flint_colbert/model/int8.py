@@ -22,10 +22,10 @@ from flint_colbert.kernels.simd import (
     divide,
     exp2,
     fma,
+    item,
     load,
     maximum,
     multiply,
-    pointer,
     prefetch,
     splat,
     store,
@@ -36,6 +36,7 @@ from flint_colbert.model.products import linear_layers
 _SMOOTHING = 0.3  # the share of a channel's range that moves into the weights
 _GELU = -2.30105678, -0.10683447, 0.0010238  # GELU(x) is within 0.0001 of x / (1 + 2 ** (ax + bx^3 + cx^5))
 _RUN = 128  # channels that share a scale
+_WORDS = _RUN // 4
 _CACHED_BYTES = 200_000  # of tokens, which stay in the second-level cache while the weights stream by
 
 
@@ -123,9 +124,8 @@ def _multiply_part(
     levels: np.ndarray, steps: np.ndarray, panels: np.ndarray, panel_steps: np.ndarray, bias: np.ndarray,
     outputs: np.ndarray, part: int = 0, parts: int = 1,
 ) -> None:  # fmt: skip
-    (tokens, runs), width, stride = steps.shape, outputs.shape[1], levels.shape[1]
-    rows_at, panels_at, run_bytes = np.int64(levels.ctypes.data), np.int64(panels.ctypes.data), panels.strides[1]
-    scales = pointer(np.int64(steps.ctypes.data), np.float32)
+    (tokens, runs), width, rows = steps.shape, outputs.shape[1], levels.view(np.int32)
+    panels_at, run_bytes = np.int64(panels.ctypes.data), panels.strides[1]
     blocks = -(-levels.size // _CACHED_BYTES)
     for block in range(blocks):
         first, end = tokens // 4 * block // blocks * 4, tokens // 4 * (block + 1) // blocks * 4
@@ -138,13 +138,12 @@ def _multiply_part(
                     for _ in range(lines):  # the next panel arrives while this one is used
                         prefetch(ahead)
                         ahead += 64
-                    weights, at = panels_at + (panel * runs + run) * run_bytes, token * runs + run
-                    a, b, c, d = four_byte_rows(rows_at + token * stride + run * _RUN, stride // 4, weights, _RUN // 4)
-                    w, x = fma(a, splat(scales[at], LANES), w), fma(b, splat(scales[at + runs], LANES), x)
-                    y, z = (
-                        fma(c, splat(scales[at + 2 * runs], LANES), y),
-                        fma(d, splat(scales[at + 3 * runs], LANES), z),
-                    )
+                    at, start = token * runs + run, (panel * runs + run) * (_WORDS + 1) * LANES
+                    a, b, c, d = four_byte_rows(rows, at * _WORDS, runs * _WORDS, panels, start, _WORDS)
+                    w = fma(a, splat(item(steps, at), LANES), w)
+                    x = fma(b, splat(item(steps, at + runs), LANES), x)
+                    y = fma(c, splat(item(steps, at + 2 * runs), LANES), y)
+                    z = fma(d, splat(item(steps, at + 3 * runs), LANES), z)
                 step, added = load(panel_steps, panel * LANES, LANES), load(bias, panel * LANES, LANES)
                 at = token * width + panel * LANES
                 store(outputs, at, fma(w, step, added))

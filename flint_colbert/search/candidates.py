@@ -65,16 +65,16 @@ def _score_some(
     parts: int = 1,
 ) -> None:  # fmt: skip
     (count, dim), groups, lanes = centroids.shape, peaks.shape[1], line.shape[1]
-    rows_at, panels_at = np.int64(centroids.ctypes.data), np.int64(panels.ctypes.data)
+    words, rows_at = centroids.view(np.int32), np.int64(centroids.ctypes.data)
     for group in range(groups * part // parts, groups * (part + 1) // parts):
         for first_lane in range(0, lanes, LANES):
-            (block, lane), panel = divmod(first_lane, BLOCK), panels_at + first_lane // LANES * panels.strides[0]
+            (block, lane), panel = divmod(first_lane, BLOCK), first_lane * (dim // 4 + 1)
             slope, intercept = load(line, first_lane, LANES), load(line, lanes + first_lane, LANES)
             peak = splat(np.uint8(0), LANES)
             for row in range(group * GROUP, (group + 1) * GROUP, 4):
                 for ahead in range(first_lane * 4 * dim // lanes, (first_lane + LANES) * 4 * dim // lanes, 64):
                     prefetch(rows_at + (row + GROUP) * dim + ahead)
-                products = four_byte_rows(rows_at + row * dim, dim // 4, panel, dim // 4)
+                products = four_byte_rows(words, row * dim // 4, dim // 4, panels, panel, dim // 4)
                 for n in range(4):
                     levels = to_bytes(fma(products[n], slope, intercept))
                     store(table, (block * count + row + n) * BLOCK + lane, levels)

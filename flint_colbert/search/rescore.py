@@ -83,7 +83,6 @@ def _rescore_some(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.n
         for at in range(dim):
             panels[(lane // LANES * dim + at) * LANES + lane % LANES] = query[lane, at]
     tile, inverses, best = aligned(_TILE * dim + _WIDE), aligned(_TILE), aligned(lanes)
-    tile_at, panels_at = np.int64(tile.ctypes.data), np.int64(panels.ctypes.data)
     for n, row in enumerate(rows):
         following, later = rows[min(n + 1, len(rows) - 1)], rows[min(n + 2, len(rows) - 1)]
         for line in range(0, 4 * _TILE + 1, 64):
@@ -95,7 +94,7 @@ def _rescore_some(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.n
             for vector in range(0, some, 4):
                 _fetch(stored, following, first + vector, first + vector + 4)
                 for lane in range(0, lanes, LANES):
-                    products = four_float_rows(tile_at + 4 * vector * dim, dim, panels_at + 4 * lane * dim, dim)
+                    products = four_float_rows(tile, vector * dim, dim, panels, lane * dim, dim)
                     top = load(best, lane, LANES)
                     for member in range(4):
                         if vector + member < some:
