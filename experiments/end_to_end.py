@@ -40,18 +40,18 @@ def exact(corpus, texts):
 
 
 def systems(corpus, model):
-    searcher, index = (
-        Searcher(str(corpus.path), config=ColBERTConfig(**PAPER), verbose=0),
-        flint.Index.open(corpus.path),
-    )
-    ways = {}
+    searcher = Searcher(str(corpus.path), config=ColBERTConfig(**PAPER), verbose=0)
+    fast, ways = flint.accelerate(Searcher(str(corpus.path), verbose=0)), {}
     if model == "ConstBERT":  # its query side is ColBERTv2's, which stock's own encoder runs
         stock = Checkpoint(str(locate(DEFAULT_CHECKPOINT)), ColBERTConfig(query_maxlen=32), verbose=0)
         ways["stock encoder, stock PLAID"] = lambda text: searcher.dense_search(
             stock.queryFromText([text], full_length_search=True), K
         )[0]
     ways["our encoder, stock PLAID"] = lambda text: searcher.search(text, K)[0]
-    ways["our encoder, our scorer"] = lambda text: [int(hit.id) for hit in index.search(text, K)]
+    ways["our encoder, our scorer"] = lambda text: fast.search(text, K)[0]
+    if model == "FLINT":
+        index = flint.Index.open(corpus.path)
+        ways["Index.search, with each hit's text"] = lambda text: [int(hit.id) for hit in index.search(text, K)]
     return {(model, stack): work for stack, work in ways.items()}
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numba import njit, prange
+from numba.core.cpu_options import ParallelOptions
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -67,16 +68,48 @@ class _Int8Linear(nn.Module):
         self._weights = panels, steps, pad(bias, (0, len(steps) - len(bias))).numpy()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        tokens, runs = inputs.flatten(0, -2).contiguous().numpy(), self._weights[0].shape[1]
-        rows = len(tokens) + -len(tokens) % 4
-        rounded = np.empty((rows, runs * _RUN), np.uint8), np.zeros((rows, runs), np.float32)
-        outputs = torch.empty(rows, len(self._weights[1]), dtype=torch.float32)
-        if tokens.shape[1] % 8:
-            tokens = np.pad(tokens, ((0, 0), (0, -tokens.shape[1] % 8)))
+        *batch, width = inputs.shape
+        tokens = np.ascontiguousarray(inputs.numpy().reshape(-1, width))
+        if width % 8:
+            tokens = np.pad(tokens, ((0, 0), (0, -width % 8)))
+        outputs = _room(len(tokens), len(self._weights[1]))
         with cores() as threads:
-            share_out(_round_part, _round_parts, threads, tokens, self.gelu_first, *self._before, *rounded)
-            share_out(_multiply_part, _multiply_parts, threads, *rounded, *self._weights, outputs.numpy())
-        return outputs[: len(tokens), : self._outputs].view(*inputs.shape[:-1], -1)
+            share_out(_apply, _apply_in_parts, threads, tokens, self.gelu_first, *self._before, *self._weights, outputs)
+        return torch.from_numpy(outputs[: len(tokens), : self._outputs].reshape(*batch, -1))
+
+
+@njit(cache=True, nogil=True)
+def _room(tokens: int, width: int) -> np.ndarray:
+    """Tokens are multiplied four at a time. Numba aligns to 32 bytes, where NumPy's rows would straddle cache lines."""
+    return np.empty((tokens + -tokens % 4, width), np.float32)
+
+
+@njit(cache=True, nogil=True)
+def _rounded(tokens: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.empty((tokens, runs * _RUN), np.uint8), np.zeros((tokens, runs), np.float32)
+
+
+@njit(cache=True, nogil=True)
+def _apply(
+    tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, panels: np.ndarray,
+    panel_steps: np.ndarray, bias: np.ndarray, outputs: np.ndarray,
+) -> None:  # fmt: skip
+    levels, steps = _rounded(len(outputs), panels.shape[1])
+    _round_part(tokens, gelu, shifts, factors, levels, steps, np.int64(0), np.int64(1))
+    _multiply_part(levels, steps, panels, panel_steps, bias, outputs, np.int64(0), np.int64(1))
+
+
+# Every token must be rounded before any is multiplied. Numba would empty a plain dict of options at its first use.
+@njit(cache=True, nogil=True, parallel=ParallelOptions({"fusion": False}))
+def _apply_in_parts(
+    tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, panels: np.ndarray,
+    panel_steps: np.ndarray, bias: np.ndarray, outputs: np.ndarray, parts: int,
+) -> None:  # fmt: skip
+    levels, steps = _rounded(len(outputs), panels.shape[1])
+    for part in prange(parts):
+        _round_part(tokens, gelu, shifts, factors, levels, steps, np.int64(part), parts)
+    for part in prange(parts):
+        _multiply_part(levels, steps, panels, panel_steps, bias, outputs, np.int64(part), parts)
 
 
 @njit(inline="always")
@@ -92,7 +125,7 @@ def _gelu(values: Any) -> Any:
 @njit(cache=True, nogil=True)
 def _round_part(
     tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, levels: np.ndarray, steps: np.ndarray,
-    part: int = 0, parts: int = 1,
+    part: int, parts: int,
 ) -> None:  # fmt: skip
     """Fill `levels` with bytes, and `steps` with the size of one level in each run."""
     (count, width), row = tokens.shape, np.zeros(levels.shape[1], np.float32)
@@ -110,19 +143,10 @@ def _round_part(
             steps[token, run] = np.float32(1) / steps[token, run]
 
 
-@njit(cache=True, nogil=True, parallel=True)
-def _round_parts(
-    tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, levels: np.ndarray, steps: np.ndarray,
-    parts: int,
-) -> None:  # fmt: skip
-    for part in prange(parts):
-        _round_part(tokens, gelu, shifts, factors, levels, steps, np.int64(part), parts)
-
-
 @njit(cache=True, nogil=True)
 def _multiply_part(
     levels: np.ndarray, steps: np.ndarray, panels: np.ndarray, panel_steps: np.ndarray, bias: np.ndarray,
-    outputs: np.ndarray, part: int = 0, parts: int = 1,
+    outputs: np.ndarray, part: int, parts: int,
 ) -> None:  # fmt: skip
     (tokens, runs), width, rows = steps.shape, outputs.shape[1], levels.view(np.int32)
     panels_at, run_bytes = np.int64(panels.ctypes.data), panels.strides[1]
@@ -150,12 +174,3 @@ def _multiply_part(
                 store(outputs, at + width, fma(x, step, added))
                 store(outputs, at + 2 * width, fma(y, step, added))
                 store(outputs, at + 3 * width, fma(z, step, added))
-
-
-@njit(cache=True, nogil=True, parallel=True)
-def _multiply_parts(
-    levels: np.ndarray, steps: np.ndarray, panels: np.ndarray, panel_steps: np.ndarray, bias: np.ndarray,
-    outputs: np.ndarray, parts: int,
-) -> None:  # fmt: skip
-    for part in prange(parts):
-        _multiply_part(levels, steps, panels, panel_steps, bias, outputs, np.int64(part), parts)
