@@ -19,7 +19,7 @@ if __name__ == "__main__":
     parser.add_argument("datasets", nargs="*", default=["scifact", "nfcorpus", "tomt-books"])
     parser.add_argument("--documents", action="store_true")
     given, default = parser.parse_args(), colbertv2(vectors="all")
-    encoders = {"float32": flint.Encoder(default.network), default.precision: default}
+    encoders = {name: flint.Encoder(default.network, precision=name) for name in ("float32", default.precision)}
 
     def pooled(texts, side):
         return [pool_anchors([tokens], 32, [rarities], side)[0] for tokens, rarities in texts]
