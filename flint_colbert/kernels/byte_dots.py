@@ -15,7 +15,6 @@ from flint_colbert.kernels.simd import (
     dot4,
     gained,
     highest,
-    item,
     load,
     maximum,
     multiply,
@@ -24,12 +23,14 @@ from flint_colbert.kernels.simd import (
     to_floats,
     total,
 )
+from flint_colbert.kernels.tiles import four_rows
 
 MIDDLE = 128
 
 # The most that a level can be, and the most that the norm of half of them can be. The norms' product fits 16 bits.
 ROW_LIMITS, _COLUMN_LIMITS = (127, 208), (63, 157)
 _SECOND_PAIRS = np.array([0, 0, 1, 1] * 2, np.float32)
+_four_tallies = four_rows(dot4, np.int32(0))
 
 
 @njit(inline="always")
@@ -71,7 +72,7 @@ def pack_columns(columns: np.ndarray, run: int) -> tuple[np.ndarray, np.ndarray]
     for start in range(0, panels.size, (words + 1) * LANES):
         tally = splat(np.int32(0), LANES)
         for word in range(words):
-            tally = dot4(tally, zeros, load(panels, start + word * LANES, LANES))
+            tally = dot4(zeros, load(panels, start + word * LANES, LANES), tally)
         store(panels, start + words * LANES, tally)
     return panels, steps
 
@@ -81,13 +82,7 @@ def four_byte_rows(
     rows: np.ndarray, first: int, stride: int, panels: np.ndarray, start: int, words: int
 ) -> tuple[Any, Any, Any, Any]:
     """Their products, as floats, with the run of a panel that begins at `start`. Every place counts int32 words."""
-    a = b = c = d = splat(np.int32(0), LANES)
-    for word in range(words):
-        lanes = load(panels, start + word * LANES, LANES)
-        a = dot4(a, splat(item(rows, first + word), LANES), lanes)
-        b = dot4(b, splat(item(rows, first + word + stride), LANES), lanes)
-        c = dot4(c, splat(item(rows, first + word + 2 * stride), LANES), lanes)
-        d = dot4(d, splat(item(rows, first + word + 3 * stride), LANES), lanes)
+    a, b, c, d = _four_tallies(rows, first, stride, panels, start, words)
     base = load(panels, start + words * LANES, LANES)
     a, b, c, d = gained(a, base), gained(b, base), gained(c, base), gained(d, base)
     return to_floats(a), to_floats(b), to_floats(c), to_floats(d)

@@ -24,8 +24,8 @@ def cpu_features() -> set[str]:
 
 
 _FEATURES = cpu_features()
-# 32-bit lanes in two registers. Four rows of them are the eight accumulators that keep two multipliers busy.
 _VNNI = bool(_FEATURES & {"avx512vnni", "avxvnni"})
+# 32-bit lanes in two registers. Four rows of them are the eight accumulators that keep two multipliers busy.
 LANES = 32 if "avx512f" in _FEATURES else 16 if _FEATURES & {"avx", "neon"} else 8
 
 
@@ -245,7 +245,7 @@ def to_bytes(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def dot4(typing: Any, tallies: Any, unsigned: Any, signed: Any) -> Any:
+def dot4(typing: Any, unsigned: Any, signed: Any, tallies: Any) -> Any:
     """Add to each int32 lane of `tallies` the dot product of that lane's four bytes in the other two.
 
     Only `gained` can read a tally. `signed` must stay within 63 of zero, so that two products cannot saturate.
@@ -296,12 +296,12 @@ def _pair_products(builder: Any, one: Any, other: Any, unsigned: bool = False) -
     return builder.add(*(_shuffle(builder, products, products, range(n, count, 2)) for n in (0, 1)))
 
 
-def _dot4_vnni(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+def _dot4_vnni(builder: Any, unsigned: Any, signed: Any, sums: Any) -> Any:
     # LLVM 22 takes the operands as bytes, and upgrades this older spelling as it parses.
     return _call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, unsigned, signed)
 
 
-def _dot4_in_halves(builder: Any, tallies: Any, unsigned: Any, signed: Any) -> Any:
+def _dot4_in_halves(builder: Any, unsigned: Any, signed: Any, tallies: Any) -> Any:
     pairs = _pair_products(builder, _narrow(builder, unsigned, 8), _narrow(builder, signed, 8), unsigned=True)
     return builder.bitcast(builder.add(_narrow(builder, tallies, 16), pairs), tallies.type)
 

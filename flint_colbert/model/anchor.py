@@ -81,8 +81,9 @@ def _merge(texts: list[tuple[Tensor, Tensor]], vectors: int) -> tuple[Tensor, Te
     # A pick that duplicates an earlier one still heads a group of its own.
     groups.scatter_(1, picks, torch.arange(vectors, device=picks.device).expand_as(picks))
     members, weights = one_hot(groups, vectors).to(tokens.dtype), weights[..., None]
-    totals, shares = (members * weights).sum(dim=1), weights
-    lost = totals - ((members * weights).mT @ plain).norm(dim=-1)
+    weighed, shares = members * weights, weights
+    totals = weighed.sum(dim=1)
+    lost = totals - (weighed.mT @ plain).norm(dim=-1)
     for _ in range(BALANCING):
         served = (members @ normalize((members * shares).mT @ plain, dim=-1) * plain).sum(dim=-1, keepdim=True)
         shares = (shares * weights * (1.05 - served)).sqrt()
