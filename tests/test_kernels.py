@@ -5,9 +5,12 @@ import os
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import gelu, normalize, scaled_dot_product_attention
+from torch.nn.functional import gelu, normalize, pad, scaled_dot_product_attention
+from transformers import BertConfig
 
+from flint_colbert.kernels.cores import cores
 from flint_colbert.model.attention import attend
+from flint_colbert.model.bert import LeanBert
 from flint_colbert.model.int8 import quantise_linear_layers
 from flint_colbert.plaid.codec import Codec
 from flint_colbert.plaid.files import invert
@@ -87,9 +90,15 @@ def test_int8_layers(two_threads, tokens, inputs, outputs, gelu_first):
     model[0].weight[0], model[0].weight[1], given[0] = 0.03, -0.03, 3
     exact = model(gelu(given) if gelu_first else given)
     quantise_linear_layers(model, lambda: model(torch.zeros(1, inputs)))
-    model[0].gelu_first = gelu_first
-    assert ((model(given) - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.04
-    assert torch.equal(model(given[-1:]), model(given)[-1:])
+
+    def run(some):
+        if not gelu_first:
+            return model(some)
+        with cores() as threads:
+            return torch.from_numpy(model[0].apply_to(pad(some, (0, -inputs % 8)).numpy(), threads, gelu_first))
+
+    assert ((run(given) - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.04
+    assert torch.equal(run(given[-1:]), run(given)[-1:])
 
 
 @pytest.mark.parametrize("tokens", [1, 32, 75])
@@ -98,4 +107,21 @@ def test_attention(two_threads, tokens):
     projected, masks = 2 * torch.randn(2, tokens, 3, 3, 64), torch.zeros(2, tokens)
     masks[1, tokens // 2 + 1 :] = torch.finfo(torch.float32).min
     exact = scaled_dot_product_attention(*projected.permute(2, 0, 3, 1, 4), masks[:, None, None]).transpose(1, 2)
-    assert (attend(projected, masks) - exact).abs().max() < 1e-3
+    with cores() as threads:
+        assert abs(attend(projected.numpy(), masks.numpy(), threads) - exact.numpy()).max() < 1e-3
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_fused_layers(two_threads, tokens):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 96, "num_hidden_layers": 2}
+    model = LeanBert(BertConfig(vocab_size=50, **sizes))
+    for name, weight in model.named_parameters():
+        weight.data.normal_(*((1, 0.5) if "LayerNorm" in name else (0, 0.1)))
+    model.join()
+    model.requires_grad_(False)
+    given = torch.randint(50, (3, tokens)), (torch.arange(tokens) < torch.tensor([[1], [20], [37]])).long()
+    quantise_linear_layers(model, lambda: model(*given))
+    (stepwise,) = model(*given)
+    model.fuse()
+    assert 0 < (model(*given)[0] - stepwise).abs().max() < 0.05

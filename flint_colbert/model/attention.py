@@ -1,23 +1,20 @@
 """Self-attention for the int8 backbone. A head's keys and values stay in the cache, and its scores are never stored."""
 
 import numpy as np
-import torch
 from numba import njit, prange
-from torch import Tensor
 
-from flint_colbert.kernels.cores import cores, share_out
+from flint_colbert.kernels.cores import share_out
 from flint_colbert.kernels.float_dots import aligned, four_float_rows
 from flint_colbert.kernels.simd import LANES, add, exp2, highest, load, maximum, multiply, splat, store, total
 
 
-def attend(projected: Tensor, masks: Tensor) -> Tensor:
-    """projected: float32 [texts, tokens, 3, heads, size], where `LANES` divides `size`. masks: [texts, tokens].
+def attend(projected: np.ndarray, masks: np.ndarray, threads: int) -> np.ndarray:
+    """projected: contiguous [texts, tokens, 3, heads, size], where `LANES` divides `size`. masks: [texts, tokens].
 
     The masks are added to the scores. Returns [texts, tokens, heads, size].
     """
-    mixed = torch.empty(projected[:, :, 0].shape, dtype=torch.float32)
-    with cores() as threads:
-        share_out(_attend_part, _attend_parts, threads, projected.contiguous().numpy(), masks.numpy(), mixed.numpy())
+    mixed = np.empty_like(projected[:, :, 0])
+    share_out(_attend_part, _attend_parts, threads, projected, masks, mixed)
     return mixed
 
 

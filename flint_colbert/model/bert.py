@@ -11,8 +11,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from flint_colbert.kernels.simd import LANES
-from flint_colbert.model.attention import attend
+from flint_colbert.model.fused import FusedLayers, can_fuse
 
 
 class LeanBert(nn.Module):
@@ -22,6 +21,8 @@ class LeanBert(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
+        self._config = config
+        self._fused: FusedLayers | None = None
         sizes = {
             "word_embeddings": config.vocab_size,
             "position_embeddings": config.max_position_embeddings,
@@ -43,17 +44,15 @@ class LeanBert(nn.Module):
 
     def fuse(self) -> None:
         """Once the linear layers are in int8, do the steps between them on kernels of like precision."""
-        for layer in self.encoder.layer:
-            layer.fused = layer.size % LANES == 0
-            if isinstance(layer.activation, nn.GELU):
-                layer.activation, layer.output.dense.gelu_first = nn.Identity(), True
+        if can_fuse(self._config):
+            self._fused = FusedLayers(self.encoder.layer, self._config.num_attention_heads)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor]:
         tables = self.embeddings
         states = tables.word_embeddings(input_ids) + tables.token_type_embeddings.weight[0]
         states = tables.LayerNorm(states + tables.position_embeddings.weight[: input_ids.shape[1]])
         masks = (1 - attention_mask.to(states.dtype)) * torch.finfo(states.dtype).min
-        for layer in self.encoder.layer:
+        for layer in [self._fused] if self._fused else self.encoder.layer:
             states = layer(states, masks)
         return (states,)
 
@@ -78,7 +77,7 @@ class _Layer(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         width, named = config.hidden_size, config.hidden_act
-        self.size, self.fused = width // config.num_attention_heads, False
+        self.size = width // config.num_attention_heads
         parts = nn.ModuleDict({name: nn.Linear(width, width) for name in ("query", "key", "value")})
         self.attention = nn.ModuleDict({"self": parts, "output": _Output(width, config)})
         self.intermediate = nn.ModuleDict({"dense": nn.Linear(width, config.intermediate_size)})
@@ -86,15 +85,14 @@ class _Layer(nn.Module):
         self.output = _Output(config.intermediate_size, config)
 
     def forward(self, states: Tensor, masks: Tensor) -> Tensor:
-        projected = self.project(states).unflatten(-1, (3, -1, self.size))
-        mixed = attend(projected, masks) if self.fused else _attend_in_torch(projected, masks)
+        mixed = _attend(self.project(states).unflatten(-1, (3, -1, self.size)), masks)
         states = self.attention["output"](mixed.flatten(2), states)
         outputs: Tensor = self.output(self.activation(self.intermediate["dense"](states)), states)
         return outputs
 
 
-def _attend_in_torch(projected: Tensor, masks: Tensor) -> Tensor:
-    """What `attend` returns. A CPU takes a text at a time, which stays in its cache."""
+def _attend(projected: Tensor, masks: Tensor) -> Tensor:
+    """What `attention.attend` returns. A CPU takes a text at a time, which stays in its cache."""
     texts, scale = projected.permute(0, 2, 3, 1, 4), projected.shape[-1] ** -0.5
     if not projected.is_cpu:
         queries, keys, values = texts.unbind(1)

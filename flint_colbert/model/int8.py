@@ -63,7 +63,7 @@ class _Int8Linear(nn.Module):
         bias = weight @ centre if layer.bias is None else torch.addmv(layer.bias.detach(), weight, centre)
         filling = 0, -weight.shape[1] % _RUN
         panels, steps = pack_columns(pad(weight * shrink, filling).numpy(), _RUN)
-        self._outputs, self.gelu_first = len(weight), False
+        self._outputs = len(weight)
         self._before = pad(-centre / shrink, filling).numpy(), pad(1 / shrink, filling).numpy()
         self._weights = panels, steps, pad(bias, (0, len(steps) - len(bias))).numpy()
 
@@ -72,10 +72,14 @@ class _Int8Linear(nn.Module):
         tokens = np.ascontiguousarray(inputs.numpy().reshape(-1, width))
         if width % 8:
             tokens = np.pad(tokens, ((0, 0), (0, -width % 8)))
-        outputs = _room(len(tokens), len(self._weights[1]))
         with cores() as threads:
-            share_out(_apply, _apply_in_parts, threads, tokens, self.gelu_first, *self._before, *self._weights, outputs)
-        return torch.from_numpy(outputs[: len(tokens), : self._outputs].reshape(*batch, -1))
+            return torch.from_numpy(self.apply_to(tokens, threads).reshape(*batch, -1))
+
+    def apply_to(self, tokens: np.ndarray, threads: int, gelu_first: bool = False) -> np.ndarray:
+        """tokens: contiguous [tokens, inputs], filled to a multiple of 8 inputs."""
+        outputs = _room(len(tokens), len(self._weights[1]))
+        share_out(_apply, _apply_in_parts, threads, tokens, gelu_first, *self._before, *self._weights, outputs)
+        return outputs[: len(tokens), : self._outputs]
 
 
 @njit(cache=True, nogil=True)
