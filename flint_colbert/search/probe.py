@@ -4,12 +4,14 @@ import numpy as np
 from numba import njit, prange
 
 from flint_colbert.kernels.cores import share_out
+from flint_colbert.kernels.simd import prefetch
 from flint_colbert.search.candidates import BLOCK, GROUP
 
 # A list votes for its rows by how far its level stands above that of an unrelated centroid.
 UNRELATED_LEVEL, MOST_VOTES = 100, 4095
 
 _STRETCH = 1 << 17
+_LISTS_AHEAD, _LINES_AHEAD = 3, 6
 
 
 @njit(cache=True, nogil=True)
@@ -93,6 +95,9 @@ def _count_part(
     while (places < ends).any():
         first, end = count, end + _STRETCH
         for n, weight in enumerate(weights):
+            soon = np.int64(ivf.ctypes.data) + 4 * places[(n + _LISTS_AHEAD) % len(weights)]
+            for line in range(0, 64 * _LINES_AHEAD, 64):
+                prefetch(soon + line)
             place, last = np.uint64(places[n]), np.uint64(ends[n])
             while place < last and ivf[place] < end:
                 slot = np.uint32(ivf[place] & (_STRETCH - 1))

@@ -85,6 +85,7 @@ def _rescore_some(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.n
     tile, inverses, best = aligned(_TILE * dim + _WIDE), aligned(_TILE), aligned(lanes)
     for n, row in enumerate(rows):
         following, later = rows[min(n + 1, len(rows) - 1)], rows[min(n + 2, len(rows) - 1)]
+        prefetch(np.int64(stored.residuals_at.ctypes.data) + 8 * np.int64(later))
         for line in range(0, 4 * _TILE + 1, 64):
             prefetch(stored.codes_at[later] + line)
         best[:], length = -np.inf, stored.lengths[row]

@@ -34,13 +34,13 @@ class Effort(NamedTuple):
     def default(cls, k: int, rows: int) -> "Effort":
         """A larger index has finer lists and more near misses, so both grow slowly with it."""
         growth = max(1.0, rows / _SMALL_INDEX)
-        cells = (4 if k <= 100 else 6) * growth**0.33
+        cells = (5 if k <= 100 else 7) * growth**0.42
         return cls(round(cells), k + round(36 * math.sqrt(min(k, 100)) * growth**0.2))
 
     @property
     def candidates(self) -> int:
         """Rows that are estimated."""
-        return max(round(600 * math.sqrt(self.shortlist)), _CANDIDATES_PER_RESCORED * self.shortlist)
+        return max(round(300 * math.sqrt(self.shortlist)), _CANDIDATES_PER_RESCORED * self.shortlist)
 
 
 class Scorer:
