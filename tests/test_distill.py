@@ -9,6 +9,7 @@ import flint_colbert as flint
 from flint_colbert import FlintError
 from flint_colbert.model.maxsim import maxsim
 from flint_colbert.training import distill as distillation
+from flint_colbert.training.lessons import Lessons, Text
 from flint_colbert.training.reading import Reader
 from flint_colbert.training.sparse_maxsim import sparse_maxsim
 from flint_colbert.training.students import LatentStudent, MixerStudent
@@ -52,6 +53,16 @@ def test_the_command_learns_within_its_time_and_saves_a_model_that_ranks(cli, co
     assert whole["top10_overlap"] > 2 * 10 / 120  # twice what chance gives
     assert json.loads(cli("info", 5, "--json"))["pooler"] == pooler
     assert json.loads(cli("evaluate", beir, "--checkpoint", 5, "--json"))["nDCG@10"] > 0.5
+
+
+def test_only_a_made_up_query_is_kept_from_the_document_it_was_cut_from():
+    torch.manual_seed(0)
+    documents = [Text(torch.zeros(1), unit(8, 16), torch.arange(8) + 8 * n) for n in range(6)]
+    queries = [Text(torch.tensor(n), text.vectors[:5], text.pieces[:5]) for n, text in enumerate(documents)]
+    drawn, _, scores, counted = Lessons(queries, [n < 4 for n in range(6)], documents, 48).draw()
+    sources = [int(query.features) for query in drawn]
+    assert scores.argmax(dim=1).tolist() == sources
+    assert (~counted).nonzero().tolist() == [[row, source] for row, source in enumerate(sources) if source < 4]
 
 
 def test_nothing_is_saved_from_too_little_or_after_a_collapse(colbert, tmp_path):

@@ -18,9 +18,11 @@ def stack(texts: Sequence[Tensor], side: Side) -> Tensor:
 
     Queries are filled with zeros, and documents with their first vector.
     """
-    padded = pad_sequence(list(texts), batch_first=True)
     lengths = torch.tensor([len(text) for text in texts])
-    if side == "query" or lengths.min() == lengths.max():
+    if lengths.min() == lengths.max():
+        return torch.stack(list(texts))  # padding's backward pass copies the whole gradient once for each text
+    padded = pad_sequence(list(texts), batch_first=True)
+    if side == "query":
         return padded
     filling = (torch.arange(padded.shape[1]) >= lengths[:, None]).to(padded.device)
     return torch.where(filling[..., None], padded[:, :1], padded)

@@ -51,7 +51,7 @@ def distill(
     if not 0 < minutes < math.inf:
         raise FlintError(f"minutes must be above zero, not {minutes}")
     require_free(out)
-    texts, asked, held_out = _choose_texts(collection, queries, seed)
+    texts, asked, held_out, given = _choose_texts(collection, queries, seed)
     teacher = (
         source if isinstance(source, Encoder) else Encoder.from_pretrained(source, vectors="all", precision="auto")
     )
@@ -65,7 +65,8 @@ def distill(
         documents, wanted = reader.documents(texts, student, teacher.encode(held_out, "query"))
         learned, unseen = (reader.queries(some, student) for some in (asked, held_out))
         started = time.monotonic()
-        steps = _teach(student, Lessons(learned, documents, vocabulary), started + 60 * minutes)
+        lessons = Lessons(learned, [query not in given for query in asked], documents, vocabulary)
+        steps = _teach(student, lessons, started + 60 * minutes)
         report = {"documents": len(texts), "queries": len(asked), "steps": steps, "seconds": time.monotonic() - started}
         report |= _agreement(student, unseen, documents, wanted)
         note(
@@ -77,8 +78,10 @@ def distill(
     return report
 
 
-def _choose_texts(collection: Documents, queries: StrPath | None, seed: int) -> tuple[list[str], list[str], list[str]]:
-    """Documents, queries to learn from, and queries to hold out. A user's own queries are held out first."""
+def _choose_texts(
+    collection: Documents, queries: StrPath | None, seed: int
+) -> tuple[list[str], list[str], list[str], set[str]]:
+    """Documents, queries to learn from, queries to hold out, and the user's own queries, which are held out first."""
     chance = random.Random(seed)
 
     def some(texts: Iterable[str], most: int) -> list[str]:
@@ -91,7 +94,7 @@ def _choose_texts(collection: Documents, queries: StrPath | None, seed: int) -> 
     if len(texts) < 2 or len(asked) < 4:
         raise FlintError("the collection is too small to learn from; flint convert needs no data")
     held = min(_HELD_OUT, max(1, (len(given) or len(asked)) // 5))
-    return texts, asked[held:], asked[:held]
+    return texts, asked[held:], asked[:held], set(given)
 
 
 def _teach(student: Student, lessons: Lessons, deadline: float) -> int:
@@ -106,14 +109,14 @@ def _teach(student: Student, lessons: Lessons, deadline: float) -> int:
             step += 1
             for group, (_, rate) in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * min(step / 20, 1 - done)
-            queries, documents, wanted = lessons.draw()
+            queries, documents, wanted, counted = lessons.draw()
             pooled = (
                 stack(_pool(student, queries, "query"), "query"),
                 torch.stack(_pool(student, documents, "document")),
             )
             scores = sparse_maxsim(*pooled) * sharpness.exp()
             optimizer.zero_grad()
-            divergence(scores, wanted / _TEACHER_TEMPERATURE, torch.ones_like(wanted, dtype=torch.bool)).backward()
+            divergence(scores, wanted / _TEACHER_TEMPERATURE, counted).backward()
             optimizer.step()
             now = max(step / most, (time.monotonic() - started) / max(deadline - started, 1e-9))
             advance(now - done)

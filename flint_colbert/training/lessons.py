@@ -2,6 +2,9 @@
 
 The teacher blends the checkpoint's MaxSim with BM25 over word pieces. Both count each idea in a query once,
 which ranks long queries better than token-level MaxSim does.
+
+A made-up query is not scored against the document that it fits best, most likely the one it was cut from. A student
+would learn to recognise the copy, which no real query is.
 """
 
 from collections.abc import Sequence
@@ -40,8 +43,8 @@ def rarities(counts: sparse.csr_array) -> Tensor:
 
 
 class Lessons:
-    def __init__(self, queries: list[Text], documents: list[Text], vocabulary: int) -> None:
-        self.queries, self.documents = queries, documents
+    def __init__(self, queries: list[Text], made_up: list[bool], documents: list[Text], vocabulary: int) -> None:
+        self.queries, self.documents, self._made_up = queries, documents, torch.tensor(made_up)
         self._asked = (count_pieces([query.pieces for query in queries], vocabulary) > 0).astype(np.float32)
         self._weights = _bm25(count_pieces([document.pieces for document in documents], vocabulary))
         topics = torch.stack([document.vectors.float().mean(dim=0) for document in documents])
@@ -55,16 +58,18 @@ class Lessons:
             usual.append(torch.stack([_spread(self._semantic(some, background)), _spread(lexical)]))
         self._closest, self._spreads = torch.cat(closest), torch.cat(usual, dim=1)
 
-    def draw(self) -> tuple[list[Text], list[Text], Tensor]:
-        """Queries, documents, and the scores [queries, documents], in deviations of each query's usual ones."""
+    def draw(self) -> tuple[list[Text], list[Text], Tensor, Tensor]:
+        """Queries, documents, the scores [queries, documents] in deviations of the usual ones, and which count."""
         documents = self._closest[torch.randint(len(self.queries), (_TOPICS,))].unique()
-        answered = torch.isin(self._closest[:, :4], documents).float()
-        chances = (answered[:, 0] + 0.1 * answered.sum(dim=1)).square() + 1e-9
+        answered = torch.isin(self._closest[:, 1:6], documents)
+        chances = (answered / torch.arange(1, 1 + answered.shape[1])).sum(dim=1) ** 3 + 1e-9
         queries = torch.multinomial(chances, min(_QUERIES, len(chances)))
         semantic, lexical = self._spreads[:, queries]
         scores = (1 - _BM25_SHARE) * self._semantic(queries, documents) / semantic
         scores += _BM25_SHARE * self._lexical(queries, documents) / lexical
-        return [self.queries[n] for n in queries.tolist()], [self.documents[n] for n in documents.tolist()], scores
+        copies = self._made_up[queries, None] & (self._closest[queries, :1] == documents)
+        texts = [self.queries[n] for n in queries.tolist()], [self.documents[n] for n in documents.tolist()]
+        return *texts, scores, ~copies
 
     def _lexical(self, queries: Tensor, documents: Tensor) -> Tensor:
         return torch.from_numpy((self._asked[queries.numpy()] @ self._weights[documents.numpy()].T).toarray())

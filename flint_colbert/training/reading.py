@@ -9,6 +9,7 @@ from torch import Tensor
 from flint_colbert.model.anchor import pool_anchors
 from flint_colbert.model.encoder import Encoder
 from flint_colbert.model.maxsim import maxsim
+from flint_colbert.model.network import Reading
 from flint_colbert.model.runtime import batch_tokens
 from flint_colbert.model.settings import SIDES, Side
 from flint_colbert.model.tokens import Tokens
@@ -23,10 +24,7 @@ _TEACHER_VECTORS: dict[Side, int] = {"query": 32, "document": 64}
 
 class Reader:
     def __init__(self, teacher: Encoder, unpooled_queries: bool) -> None:
-        self._teacher, self._unpooled = teacher, unpooled_queries
-        # A latent pooler never sees [MASK], and a short query costs far less without it.
-        expansion = teacher.settings.query_expansion if unpooled_queries or teacher.settings.attend_to_expansion else 0
-        self._network = teacher.network.with_new_pooler(query_expansion=expansion)
+        self._teacher, self._network, self._unpooled = teacher, teacher.network, unpooled_queries
 
     def sample(self, texts: dict[Side, list[str]], vocabulary: int) -> Sample:
         pieces = self._map(_pieces, texts["document"], "document")
@@ -44,23 +42,26 @@ class Reader:
         """Also the token-level scores of the `held_out` queries, [queries, documents]."""
         lanes, lengths = torch.cat(held_out)[:, None], torch.tensor([len(query) for query in held_out])
 
-        def keep(states: Tensor, vectors: Tensor, pieces: Tensor) -> tuple[Text, Tensor]:
-            scores = torch.segment_reduce(maxsim(lanes, vectors[None])[:, 0], "sum", lengths=lengths)
-            return _text(student, "document", states, vectors, pieces), scores
+        def keep(states: Tensor, reading: Reading, pieces: Tensor) -> tuple[Text, Tensor]:
+            scores = torch.segment_reduce(maxsim(lanes, reading[0][None])[:, 0], "sum", lengths=lengths)
+            return _text(student, "document", states, reading, pieces), scores
 
         read = self._read(texts, "document", "Encoding documents", keep)
         return [text for text, _ in read], torch.stack([scores for _, scores in read], dim=1)
 
     @torch.no_grad()
     def _read(self, texts: list[str], side: Side, label: str, keep: Callable[..., Any]) -> list[Any]:
-        """`keep` takes one text's token states, the teacher's vectors and its word pieces."""
+        """`keep` takes one text's token states, the teacher's vectors and rarities, and its word pieces."""
 
         def work(tokens: Tokens) -> list[Any]:
             states = self._teacher.states(tokens).float()
             seen = tokens.kept if side == "query" and self._unpooled else tokens.attended
-            vectors = self._teacher.network.pool(states, tokens, side)
-            rows = zip(states, seen, vectors, tokens.ids, strict=True)
-            return [keep(one[mask].cpu(), theirs.cpu(), ids[mask].cpu()) for one, mask, theirs, ids in rows]
+            counts = tokens.kept.sum(dim=1).tolist()
+            readings = zip(
+                *(part.cpu().split(counts) for part in self._network.read(states, tokens, side)), strict=True
+            )
+            rows = zip(states, seen, readings, tokens.ids, strict=True)
+            return [keep(one[mask].cpu(), reading, ids[mask].cpu()) for one, mask, reading, ids in rows]
 
         with progress(label, len(texts)) as advance:
             return self._map(work, texts, side, advance)
@@ -74,7 +75,6 @@ def _pieces(tokens: Tokens) -> list[Tensor]:
     return [ids[mask].cpu() for ids, mask in zip(tokens.ids, tokens.attended, strict=True)]
 
 
-def _text(student: Student, side: Side, states: Tensor, vectors: Tensor, pieces: Tensor) -> Text:
-    if len(vectors) > _TEACHER_VECTORS[side]:
-        vectors = pool_anchors([vectors], _TEACHER_VECTORS[side])[0]
+def _text(student: Student, side: Side, states: Tensor, reading: Reading, pieces: Tensor) -> Text:
+    (vectors,) = pool_anchors([reading[0]], _TEACHER_VECTORS[side], [reading[1]], side)
     return Text(student.features(states).half(), vectors.half(), pieces)
