@@ -7,9 +7,11 @@ import argparse
 import gzip
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from common import WORK, data, dataset, row
+from transformers import AutoModel, AutoTokenizer
 
 import flint_colbert as flint
 from flint_colbert.evaluation.evaluate import evaluate
@@ -29,11 +31,12 @@ MINILM = Recipe(
     dropout=0.0,
     save_every=50,
 )
+# Its upper layers hold little but a cross-encoder's verdict, and the pooled models learn far faster without them.
+LAYERS = 3
+LOWER = replace(MINILM, backbone=str(WORK / f"minilm-{LAYERS}"), steps=300, lr=2e-4)
 MODELS = {
-    "flint": MINILM,
-    "constbert": replace(MINILM, pooler="constbert"),
-    "tokens": replace(MINILM, pooler="tokens"),
-    "single": replace(MINILM, pooler="single"),
+    "flint": LOWER,
+    **{pooler: replace(LOWER, pooler=pooler, pooler_lr=1e-3) for pooler in ("constbert", "tokens", "single")},
     "flint-modernbert": replace(
         MINILM,
         backbone="answerdotai/ModernBERT-base",
@@ -46,6 +49,12 @@ MODELS = {
         held_out=96,
     ),
 }
+
+
+def save_lower_layers():
+    if not Path(LOWER.backbone).exists():
+        AutoModel.from_pretrained(MINILM.backbone, num_hidden_layers=LAYERS).save_pretrained(LOWER.backbone)
+        AutoTokenizer.from_pretrained(MINILM.backbone).save_pretrained(LOWER.backbone)
 
 
 def pairs():
@@ -68,6 +77,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=["train", "untrained", "trained"])
     parser.add_argument("--precision", default="auto", help="when scoring")
     arguments = parser.parse_args()
+    save_lower_layers()
     row("model", "state", "SciFact", "NFCorpus")
     for name in arguments.models:
         out = WORK / f"trained-{name}"
