@@ -29,7 +29,7 @@ from flint_colbert.training.students import LatentStudent, MixerStudent, Student
 _STUDENTS = {"latent": LatentStudent, "constbert": MixerStudent}
 _MOST_DOCUMENTS, _MOST_QUERIES, _QUERIES_A_DOCUMENT, _HELD_OUT = 8000, 12_000, 6, 100
 _TEACHER_TEMPERATURE = 1.6
-_STEPS_A_QUERY = 0.2
+_STEPS_A_QUERY, _MOST_STEPS = 0.2, 1200  # more fit the made-up queries better, and real ones no better
 _TOKENS_AT_ONCE = 4096
 
 
@@ -102,7 +102,7 @@ def _teach(student: Student, lessons: Lessons, deadline: float) -> int:
     sharpness = nn.Parameter(torch.tensor(-0.5))
     rates = [*student.rates(), ([sharpness], 1e-2)]
     optimizer = torch.optim.Adam([{"params": weights} for weights, _ in rates], betas=(0.9, 0.98))
-    started, most = time.monotonic(), math.ceil(_STEPS_A_QUERY * len(lessons.queries))
+    started, most = time.monotonic(), min(_MOST_STEPS, math.ceil(_STEPS_A_QUERY * len(lessons.queries)))
     step, done = 0, 0.0
     with progress("Distilling", 1) as advance:
         while done < 1:

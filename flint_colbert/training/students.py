@@ -16,7 +16,7 @@ from flint_colbert.plaid.kmeans import kmeans
 _SPARE_DIRECTIONS = 62
 _SHARPNESS = 9.0
 _RARITY = 0.5  # logits for each unit of a token's IDF
-_PROBE_RATE, _PROJECTION_RATE, _GAIN_RATE, _MIXER_RATE = 3e-3, 7e-5, 1e-2, 3e-4
+_PROBE_RATE, _PROJECTION_RATE, _GAIN_RATE, _MIXER_RATE = 1.5e-3, 7e-5, 1e-2, 3e-4
 _LATENT_SIZE = 1e-5
 _POSITIONS = 250  # as in the published ConstBERT
 
