@@ -70,11 +70,11 @@ def _score_some(
         for first_lane in range(0, lanes, LANES):
             (block, lane), panel = divmod(first_lane, BLOCK), first_lane * (dim // 4 + 1)
             slope, intercept = load(line, first_lane, LANES), load(line, lanes + first_lane, LANES)
-            peak = splat(np.uint8(0), LANES)
+            peak, depth = splat(np.uint8(0), LANES), dim // 4 if line[1, first_lane] else 0  # filling needs no product
             for row in range(group * GROUP, (group + 1) * GROUP, 4):
                 for ahead in range(first_lane * 4 * dim // lanes, (first_lane + LANES) * 4 * dim // lanes, 64):
                     prefetch(rows_at + (row + GROUP) * dim + ahead)
-                products = four_byte_rows(words, row * dim // 4, dim // 4, panels, panel, dim // 4)
+                products = four_byte_rows(words, row * dim // 4, dim // 4, panels, panel, depth)
                 for n in range(4):
                     levels = to_bytes(fma(products[n], slope, intercept))
                     store(table, (block * count + row + n) * BLOCK + lane, levels)
