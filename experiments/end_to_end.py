@@ -19,6 +19,7 @@ from synthetic import Corpus, cached, overlap
 import flint_colbert as flint
 from flint_colbert.model.settings import DEFAULT_CHECKPOINT
 from flint_colbert.model.source import locate
+from flint_colbert.search.scorer import Effort
 from flint_colbert.training.distill import distill
 
 K, TOKENS, QUERIES = 1000, 200, 10
@@ -50,7 +51,10 @@ def systems(corpus, model):
     ways["our encoder, stock PLAID"] = lambda text: searcher.search(text, K)[0]
     ways["our encoder, our scorer"] = lambda text: fast.search(text, K)[0]
     if model == "FLINT":
-        index = flint.Index.open(corpus.path)
+        index, effort = flint.Index.open(corpus.path), Effort(PAPER["ncells"], PAPER["ndocs"] // 4)
+        ways["our encoder, our scorer at the paper's settings"] = lambda text: index.scorer.search(
+            index.encoder.encode_queries([text])[0], K, effort=effort
+        )[0].tolist()
         ways["Index.search, with each hit's text"] = lambda text: [int(hit.id) for hit in index.search(text, K)]
     return {(model, stack): work for stack, work in ways.items()}
 
