@@ -5,7 +5,6 @@ import os
 from itertools import pairwise
 from pathlib import Path
 
-import bm25s
 import pytest
 import tiny
 from colbert import Indexer, Searcher
@@ -16,7 +15,7 @@ import flint_colbert as flint
 from flint_colbert import FlintError, Index
 from flint_colbert.index.passages import OVERLAP, PIECES, split_passages
 from flint_colbert.index.snapshot import Snapshot
-from flint_colbert.index.words import terms
+from flint_colbert.index.words import import_bm25s, terms
 
 RECORDS = {
     "a": {"year": 2019, "lang": "en", "tags": ["x", "y"], "draft": True, "code": "007", "user": 2**60},
@@ -105,7 +104,7 @@ def test_the_commands_add_filter_and_delete(cli, colbert):
 @pytest.mark.parametrize(("count", "error"), [(40, 1e-5), (120, 0.1)])
 def test_bm25_over_chunks_is_bm25s_over_the_whole(encoder, passages, tmp_path, count, error):
     Index.build(tmp_path / "index", passages[:count], encoder, hybrid=True)
-    model, query = bm25s.BM25(), passages[7] + " unheard"
+    model, query = import_bm25s().BM25(), passages[7] + " unheard"
     model.index(terms(passages[:count]), show_progress=False)
     ours = Snapshot.open(tmp_path / "index")._words.scores(query)
     assert ours == pytest.approx(model.get_scores(terms([query])[0]), rel=error)  # each chunk has its own mean length
@@ -118,7 +117,17 @@ def test_hybrid_search_finds_a_word_that_the_model_does_not_know(encoder, passag
     assert len(hybrid.search("the of", k=7)) == 7 and hybrid.search("zyzzyva", ids=["3"])[0].id == "3"
 
 
+def test_counting_words_does_not_start_jax(tmp_path):
+    (tmp_path / "jax").mkdir()
+    (tmp_path / "jax" / "__init__.py").write_text("")
+    (tmp_path / "jax" / "lax.py").write_text("def top_k(*given): raise SystemExit('JAX was started')")
+    code = "from flint_colbert.index.words import terms; print(terms(['the tides'])); import jax.lax"
+    result = tiny.python("-c", code, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, "[['tide']]\n"), result.stderr
+
+
 def test_migration_pools_a_stock_index_and_leaves_it_untouched(cli, colbert, passages, tmp_path, monkeypatch):
+    pytest.importorskip("faiss")
     flint.register()
     Path("c.tsv").write_text("id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(passages[:60], 1)))
     with monkeypatch.context() as patch, Run().context(RunConfig(root=str(tmp_path), avoid_fork_if_possible=True)):

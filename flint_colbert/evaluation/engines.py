@@ -14,7 +14,7 @@ from flint_colbert.index import layout
 from flint_colbert.index.index import Index
 from flint_colbert.index.info import sizes
 from flint_colbert.index.snapshot import Request, Snapshot
-from flint_colbert.index.words import terms
+from flint_colbert.index.words import import_bm25s, terms
 from flint_colbert.model.encoder import Encoder
 from flint_colbert.model.settings import WHOLE
 from flint_colbert.plaid.files import read_metadata
@@ -120,8 +120,7 @@ class _Bm25:
     description = "bm25s, with English stems and stop words"
 
     def __init__(self, dataset: Dataset, cache: Cache) -> None:
-        import bm25s
-
+        bm25s = import_bm25s()
         if not is_occupied(path := cache.path("bm25", dataset.digest)):
             model = bm25s.BM25()
             model.index(terms([document.text for document in dataset.documents()]), show_progress=False)

@@ -1,8 +1,13 @@
 """BM25 for hybrid search. bm25s indexes each chunk, and a query's terms are weighed by their rarity in all."""
 
+import importlib
+import sys
+import threading
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,13 +16,28 @@ import xxhash
 from flint_colbert.index.shelf import Shelf
 from flint_colbert.plaid.files import read_file, write_file
 
+_importing = threading.Lock()
+
+
+@cache
+def import_bm25s() -> Any:
+    """Out of sight of JAX. bm25s would start it, and JAX then takes three quarters of a GPU's memory."""
+    modules: dict[str, Any] = sys.modules
+    with _importing:
+        hidden, modules["jax.lax"] = modules.get("jax.lax"), None
+        try:
+            return importlib.import_module("bm25s")
+        finally:
+            del modules["jax.lax"]
+            if hidden:
+                modules["jax.lax"] = hidden
+
 
 def terms(texts: Sequence[str]) -> list[list[str]]:
     """English stems, without stop words."""
-    import bm25s
     import Stemmer
 
-    stemmer = Stemmer.Stemmer("english")
+    bm25s, stemmer = import_bm25s(), Stemmer.Stemmer("english")
     return list(bm25s.tokenize(list(texts), stopwords="en", stemmer=stemmer, return_ids=False, show_progress=False))
 
 
@@ -27,14 +47,13 @@ def words_path(folder: Path, number: int) -> Path:
 
 def write_words(folder: Path, number: int, shelf: Shelf) -> None:
     """For each term in the order of its hash: the rows that have it, and its BM25 weight there before rarity."""
-    import bm25s
     from scipy.sparse import csc_array
 
     passages = list(shelf.passages(list(range(shelf.size)), 0))
     split = terms([passage.text for passage in passages])
     hashes, matrix = np.empty(0, np.int64), csc_array((len(passages), 0), dtype=np.float32)
     if any(split):
-        model = bm25s.BM25()
+        model = import_bm25s().BM25()
         model.index(split, create_empty_token=False, show_progress=False)
         hashes = _hashes(sorted(model.vocab_dict, key=model.vocab_dict.get))
         parts = tuple(model.scores[name] for name in ("data", "indices", "indptr"))
