@@ -232,7 +232,10 @@ def test_accelerate_changes_one_searcher_and_agrees_with_stock(searcher, passage
     (pids, ranks, scores), (stock_pids, stock_ranks, stock_scores) = (
         s.search(passages[0], k=5) for s in (fast, searcher)
     )
-    assert (pids, ranks) == (stock_pids, stock_ranks) and scores == pytest.approx(stock_scores, abs=SCORE_ERROR)
+    assert ranks == stock_ranks and scores == pytest.approx(stock_scores, abs=SCORE_ERROR)
+    ours, theirs = dict(zip(pids, scores, strict=True)), dict(zip(stock_pids, stock_scores, strict=True))
+    assert ours == pytest.approx(theirs, abs=SCORE_ERROR)
+    assert pids == stock_pids or tiny.ON_GPU  # where float16 can swap a near tie
     assert [len(fast.search("bap", k=k)[0]) for k in (10, 1000)] == [10, 120]
     assert fast.search("bap", pids=[5, 5, 5])[0] == [5]
     assert sorted(fast.search("bap", filter_fn=lambda pids: pids[pids % 50 == 0])[0]) == [0, 50, 100]
