@@ -43,8 +43,11 @@ def _start_pool() -> None:
 
 
 def share_out(alone: Callable[..., None], in_parts: Callable[..., None], threads: int, *arguments: Any) -> None:
-    """Run a kernel. One thread stays out of Numba's pool, so that any number of callers can run at once."""
+    """Run a kernel. One thread stays out of Numba's pool, so that any number of callers can run at once.
+
+    `alone` also takes which part of how many it is. A default for those would send each call down Numba's slow path.
+    """
     if threads == 1:
-        alone(*arguments)
+        alone(*arguments, 0, 1)
     else:
         in_parts(*arguments, threads)

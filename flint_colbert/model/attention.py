@@ -19,7 +19,7 @@ def attend(projected: np.ndarray, masks: np.ndarray, threads: int) -> np.ndarray
 
 
 @njit(cache=True, nogil=True)
-def _attend_part(projected: np.ndarray, masks: np.ndarray, mixed: np.ndarray, part: int = 0, parts: int = 1) -> None:
+def _attend_part(projected: np.ndarray, masks: np.ndarray, mixed: np.ndarray, part: int, parts: int) -> None:
     texts, tokens, _, heads, size = projected.shape
     width, scale = -(-tokens // LANES) * LANES, np.float32(np.log2(np.e) / np.sqrt(size))
     queries, keys, values = aligned(width * size), aligned(width * size), aligned(width * size)

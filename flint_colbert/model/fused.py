@@ -55,8 +55,8 @@ class _Output:
 
 @njit(cache=True, nogil=True)
 def _normalise_part(
-    outputs: np.ndarray, states: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float, part: int = 0,
-    parts: int = 1,
+    outputs: np.ndarray, states: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float, part: int,
+    parts: int,
 ) -> None:  # fmt: skip
     """Add `states` to `outputs`, and layer-normalise each row in place."""
     tokens, width = outputs.shape

@@ -96,11 +96,11 @@ def _rounded(tokens: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
 @njit(cache=True, nogil=True)
 def _apply(
     tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, panels: np.ndarray,
-    panel_steps: np.ndarray, bias: np.ndarray, outputs: np.ndarray,
+    panel_steps: np.ndarray, bias: np.ndarray, outputs: np.ndarray, part: int, parts: int,
 ) -> None:  # fmt: skip
     levels, steps = _rounded(len(outputs), panels.shape[1])
-    _round_part(tokens, gelu, shifts, factors, levels, steps, np.int64(0), np.int64(1))
-    _multiply_part(levels, steps, panels, panel_steps, bias, outputs, np.int64(0), np.int64(1))
+    _round_part(tokens, gelu, shifts, factors, levels, steps, part, parts)
+    _multiply_part(levels, steps, panels, panel_steps, bias, outputs, part, parts)
 
 
 # Every token must be rounded before any is multiplied. Numba would empty a plain dict of options at its first use.

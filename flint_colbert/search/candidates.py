@@ -61,8 +61,8 @@ def _quantise_query(query: np.ndarray, step: float) -> tuple[np.ndarray, np.ndar
 
 @njit(cache=True, nogil=True)
 def _score_some(
-    centroids: np.ndarray, panels: np.ndarray, line: np.ndarray, table: np.ndarray, peaks: np.ndarray, part: int = 0,
-    parts: int = 1,
+    centroids: np.ndarray, panels: np.ndarray, line: np.ndarray, table: np.ndarray, peaks: np.ndarray, part: int,
+    parts: int,
 ) -> None:  # fmt: skip
     (count, dim), groups, lanes = centroids.shape, peaks.shape[1], line.shape[1]
     words, rows_at = centroids.view(np.int32), np.int64(centroids.ctypes.data)
@@ -108,8 +108,11 @@ def _tables(blocks: int, centroids: int) -> tuple[np.ndarray, np.ndarray]:
 
 @njit(cache=True, nogil=True)
 def _estimate_some(
-    table: np.ndarray, rows: np.ndarray, codes_at: np.ndarray, lengths: np.ndarray, out: np.ndarray
-) -> None:
+    table: np.ndarray, rows: np.ndarray, codes_at: np.ndarray, lengths: np.ndarray, out: np.ndarray, part: int,
+    parts: int,
+) -> None:  # fmt: skip
+    first, end = len(rows) * part // parts, len(rows) * (part + 1) // parts
+    rows, out = rows[first:end], out[first:end]
     for n in range(len(rows)):
         if n + 2 * _ROWS_AHEAD < len(rows):
             later = np.int64(rows[n + 2 * _ROWS_AHEAD])
@@ -138,8 +141,7 @@ def _estimate_parts(
     table: np.ndarray, rows: np.ndarray, codes_at: np.ndarray, lengths: np.ndarray, out: np.ndarray, parts: int
 ) -> None:
     for part in prange(parts):
-        start, end = len(rows) * part // parts, len(rows) * (part + 1) // parts
-        _estimate_some(table, rows[start:end], codes_at, lengths, out[start:end])
+        _estimate_some(table, rows, codes_at, lengths, out, np.int64(part), parts)
 
 
 def estimate(

@@ -87,7 +87,7 @@ def _divide(
 @njit(cache=True, nogil=True)
 def _count_part(
     weights: np.ndarray, ivf: np.ndarray, bounds: np.ndarray, found: np.ndarray, totals: np.ndarray,
-    sizes: np.ndarray, tallies: np.ndarray, part: int = 0,
+    sizes: np.ndarray, tallies: np.ndarray, part: int, parts: int,
 ) -> None:  # fmt: skip
     """Lists are in the order of their rows, so votes are counted for a cache-sized stretch of rows at a time."""
     votes, places, ends = np.zeros(_STRETCH, np.uint16), bounds[part].copy(), bounds[part + 1]
@@ -119,7 +119,7 @@ def _count_parts(
     sizes: np.ndarray, tallies: np.ndarray, parts: int,
 ) -> None:  # fmt: skip
     for part in prange(parts):
-        _count_part(weights, ivf, bounds, found, totals, sizes, tallies, np.int64(part))
+        _count_part(weights, ivf, bounds, found, totals, sizes, tallies, np.int64(part), parts)
 
 
 @njit(cache=True, nogil=True)

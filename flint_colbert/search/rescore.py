@@ -75,8 +75,9 @@ def _fetch(stored: Stored, row: int, first: int, end: int) -> None:
 
 
 @njit(cache=True, nogil=True)
-def _rescore_some(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.ndarray) -> None:
-    count, dim = query.shape
+def _rescore_some(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.ndarray, part: int, parts: int) -> None:
+    (count, dim), start, end = query.shape, len(rows) * part // parts, len(rows) * (part + 1) // parts
+    rows, out = rows[start:end], out[start:end]
     lanes = -(-count // LANES) * LANES
     panels = aligned(lanes * dim)  # [lanes / LANES, dim, LANES]
     for lane in range(count):
@@ -111,9 +112,8 @@ def _rescore_some(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.n
 def _rescore_parts(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.ndarray, parts: int) -> None:
     codes_at, residuals_at, lengths, centroids, byte_values, per_byte = stored  # prange cannot capture the tuple
     for part in prange(parts):
-        start, end = len(rows) * part // parts, len(rows) * (part + 1) // parts
         same = Stored(codes_at, residuals_at, lengths, centroids, byte_values, per_byte)
-        _rescore_some(query, rows[start:end], same, out[start:end])
+        _rescore_some(query, rows, same, out, np.int64(part), parts)
 
 
 def rescore(query: np.ndarray, rows: np.ndarray, stored: Stored, threads: int) -> np.ndarray:
