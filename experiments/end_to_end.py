@@ -22,7 +22,7 @@ from flint_colbert.model.source import locate
 from flint_colbert.search.scorer import Effort
 from flint_colbert.training.distill import distill
 
-K, TOKENS, QUERIES = 1000, 200, 10
+K, TOKENS, QUERIES, ROUNDS = 1000, 200, 10, 4
 OURS = WORK / "constbert-scifact"
 PAPER = {"ncells": 4, "centroid_score_threshold": 0.4, "ndocs": 4096}
 
@@ -79,7 +79,7 @@ if __name__ == "__main__":
         for model, corpus in corpora.items():
             ways |= systems(corpus, model)
         found = {key: [work(text) for text in texts] for key, work in ways.items()}
-        times = interleaved(ways, texts)
+        times = interleaved(ways, texts * ROUNDS)
     row("model", f"stack, {len(texts)} queries", "median ms", "speed-up", "overlap with its exact top 10")
     for (model, stack), milliseconds in times.items():
         ratio = next(iter(times.values())) / milliseconds
