@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -139,13 +140,22 @@ def measure(engine, queries, k, setting):
     return result
 
 
-if __name__ == "__main__":
-    name, job, out = sys.argv[1], torch.load(sys.argv[2]), Path(sys.argv[3])
-    engine = ENGINES[name](job)
-    runs = [
+def sweep(engine, job):
+    return [
         {"kind": kind, **measure(engine, queries, k, setting)}
         for kind, queries in job["queries"].items()
         for k in job["ks"]
         for setting in engine.settings(k)
+    ]
+
+
+if __name__ == "__main__":
+    name, job, out = sys.argv[1], torch.load(sys.argv[2]), Path(sys.argv[3])
+    engine = ENGINES[name](job)
+    # A whole sweep lies between two timings of a query, so that a busy moment of the machine spoils only one.
+    sweeps = [sweep(engine, job) for _ in range(job["rounds"])]
+    runs = [
+        same[0] | {"seconds": [median(times) for times in zip(*(run["seconds"] for run in same), strict=True)]}
+        for same in zip(*sweeps, strict=True)
     ]
     out.write_text(json.dumps({"runs": runs, "peak_bytes": peak_memory(), **getattr(engine, "built", {})}))

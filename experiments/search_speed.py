@@ -1,6 +1,6 @@
 """Search latency against overlap with exact MaxSim, for FLINT's scorer, stock PLAID and the peers, in one run.
 
-python experiments/search_speed.py SIZE [--peers PYTHON] [--device cuda] [--plot FILE]
+python experiments/search_speed.py SIZE [--peers PYTHON] [--device cuda] [--rounds N] [--plot FILE]
 """
 
 import json
@@ -28,10 +28,10 @@ def run_engine(name, python, job):
         return json.loads(result.read_text())
 
 
-def job_for(corpus, device="cpu", ks=(10, 100, 1000), split="test"):
+def job_for(corpus, device="cpu", ks=(10, 100, 1000), split="test", rounds=1):
     queries = {kind: [query.clone() for query in corpus.queries(kind, split)] for kind in QUERIES}
     files = {"index": str(corpus.path), "vectors": f"{corpus.path}.vectors.pt"}
-    return {**files, "nbits": corpus.nbits, "device": device, "ks": list(ks), "queries": queries}
+    return {**files, "nbits": corpus.nbits, "device": device, "ks": list(ks), "rounds": rounds, "queries": queries}
 
 
 def build_peers(corpus, python, device):
@@ -44,11 +44,12 @@ def build_peers(corpus, python, device):
     return names
 
 
-def benchmark(corpus, peers, device, ks):
+def benchmark(corpus, peers, device, ks, rounds):
     built, exact = corpus.build(), {kind: corpus.exact(kind) for kind in QUERIES}
     pythons = dict.fromkeys(["FLINT", "stock PLAID"], sys.executable)
     pythons |= dict.fromkeys(build_peers(corpus, peers, device), peers) if peers else {}
-    results = {name: built | run_engine(name, python, job_for(corpus, device, ks)) for name, python in pythons.items()}
+    job = job_for(corpus, device, ks, rounds=rounds)
+    results = {name: built | run_engine(name, python, job) for name, python in pythons.items()}
     for run in (run for result in results.values() for run in result["runs"]):
         found = run.pop("found")
         run["p50"], run["p99"] = np.percentile(run.pop("seconds"), [50, 99]) * 1000
@@ -104,10 +105,11 @@ if __name__ == "__main__":
     parser = corpus_arguments(__doc__)
     parser.add_argument("--peers", help="the python of an environment with fast-plaid and xtr-warp-rs")
     parser.add_argument("--ks", type=int, nargs="*", default=[10, 100, 1000])
+    parser.add_argument("--rounds", type=int, default=3, help="a query's time is its median over this many sweeps")
     parser.add_argument("--plot")
     given = parser.parse_args()
     corpus = Corpus(given.size, given.checkpoint, given.vectors, given.nbits, given.device)
-    results = benchmark(corpus, given.peers, given.device, given.ks)
+    results = benchmark(corpus, given.peers, given.device, given.ks, given.rounds)
     (WORK / f"search-{corpus.path.name}.json").write_text(json.dumps(results))
     report(results)
     if given.plot:
