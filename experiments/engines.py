@@ -1,15 +1,17 @@
-"""One search engine in a process of its own, run by search_speed.py. The peers' environment has only torch.
+"""One search engine in a process of its own, run by search_speed.py. The peers' environment has only torch."""
 
-python experiments/engines.py ENGINE JOB.pt RESULT.json
-"""
-
+import contextlib
 import json
+import os
 import re
+import subprocess
 import sys
+import tempfile
 import time
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from statistics import median
 
+import numpy as np
 import torch
 
 DEFAULT = "default"
@@ -123,39 +125,45 @@ def peak_memory():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def measure(engine, queries, k, setting):
-    for query in queries[:3]:
-        engine.search([query], k, setting)
-    seconds, found = [], []
-    for query in queries:
-        started = time.perf_counter()
-        rows = engine.search([query], k, setting)[0]
-        seconds.append(time.perf_counter() - started)
-        found.append([int(row) for row in rows])
-    result = {"k": k, "setting": setting, "seconds": seconds, "found": found}
-    if setting == DEFAULT:
-        started = time.perf_counter()
-        engine.search(queries[:50], k, setting)
-        result["per_second"] = len(queries[:50]) / (time.perf_counter() - started)
-    return result
+def timed(engine, queries, k, setting):
+    """The seconds that one call takes, and the rows that it finds."""
+    started = time.perf_counter()
+    found = engine.search(queries, k, setting)
+    return time.perf_counter() - started, [np.asarray(rows).tolist() for rows in found]
 
 
-def sweep(engine, job):
-    return [
-        {"kind": kind, **measure(engine, queries, k, setting)}
-        for kind, queries in job["queries"].items()
-        for k in job["ks"]
-        for setting in engine.settings(k)
-    ]
+def serve(engine, queries, line):
+    """Answer each call on `line` until it closes."""
+    calls = {
+        "settings": engine.settings,
+        "time": lambda kind, batches, *rest: [timed(engine, [queries[kind][n] for n in b], *rest) for b in batches],
+        "costs": lambda: {"peak_bytes": peak_memory(), **getattr(engine, "built", {})},
+    }
+    with contextlib.suppress(EOFError):
+        while True:
+            name, *arguments = line.recv()
+            line.send(calls[name](*arguments))
+
+
+@contextlib.contextmanager
+def running(name, python, job):
+    """Yields a function that makes one of `serve`'s calls."""
+
+    def call(*message):
+        line.send(message)
+        return line.recv()
+
+    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if job["device"] == "cpu" else {})
+    with tempfile.NamedTemporaryFile() as given:
+        torch.save(job, given.name)
+        line, far = Pipe()
+        command = [python, __file__, name, given.name, str(far.fileno())]
+        with subprocess.Popen(command, stdout=sys.stderr, env=environment, pass_fds=[far.fileno()]), line:
+            far.close()
+            call("costs")  # returns once the engine is ready
+            yield call
 
 
 if __name__ == "__main__":
-    name, job, out = sys.argv[1], torch.load(sys.argv[2]), Path(sys.argv[3])
-    engine = ENGINES[name](job)
-    # A whole sweep lies between two timings of a query, so that a busy moment of the machine spoils only one.
-    sweeps = [sweep(engine, job) for _ in range(job["rounds"])]
-    runs = [
-        same[0] | {"seconds": [median(times) for times in zip(*(run["seconds"] for run in same), strict=True)]}
-        for same in zip(*sweeps, strict=True)
-    ]
-    out.write_text(json.dumps({"runs": runs, "peak_bytes": peak_memory(), **getattr(engine, "built", {})}))
+    job = torch.load(sys.argv[2])
+    serve(ENGINES[sys.argv[1]](job), job["queries"], Connection(int(sys.argv[3])))

@@ -4,56 +4,82 @@ python experiments/search_speed.py SIZE [--peers PYTHON] [--device cuda] [--roun
 """
 
 import json
-import os
-import subprocess
 import sys
-import tempfile
+import time
+from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
 from common import WORK, row
-from engines import DEFAULT, ENGINES, Peer
-from synthetic import QUERIES, Corpus, corpus_arguments, overlap
+from engines import DEFAULT, ENGINES, Peer, running
+from synthetic import QUERIES, QUERY_COUNT, Corpus, corpus_arguments, overlap
 
 TOLERANCE = 0.01
+TURNS, WARM_UP, BATCH = 5, 2, 50
 
 
-def run_engine(name, python, job):
-    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if job["device"] == "cpu" else {})
-    with tempfile.TemporaryDirectory() as scratch:
-        torch.save(job, given := Path(scratch, "job.pt"))
-        command = [python, Path(__file__).with_name("engines.py"), name, given, result := Path(scratch, "result.json")]
-        subprocess.run(command, check=True, stdout=sys.stderr, env=environment)
-        return json.loads(result.read_text())
-
-
-def job_for(corpus, device="cpu", ks=(10, 100, 1000), split="test", rounds=1):
-    queries = {kind: [query.clone() for query in corpus.queries(kind, split)] for kind in QUERIES}
+def job_for(corpus, device):
+    queries = {kind: [query.clone() for query in corpus.queries(kind)] for kind in QUERIES}
     files = {"index": str(corpus.path), "vectors": f"{corpus.path}.vectors.pt"}
-    return {**files, "nbits": corpus.nbits, "device": device, "ks": list(ks), "rounds": rounds, "queries": queries}
+    return {**files, "nbits": corpus.nbits, "device": device, "queries": queries}
 
 
-def build_peers(corpus, python, device):
-    job = job_for(corpus, device, ks=())
+def build_peers(corpus, python, job):
     if not Path(job["vectors"]).exists():
         torch.save(torch.cat([block.half().cpu() for block in corpus.blocks()]), job["vectors"])
     names = [name for name, engine in ENGINES.items() if issubclass(engine, Peer)]
     for name in names:  # in a process of its own, so that the memory measured later is the search's
-        run_engine(name, python, job)
+        with running(name, python, job):
+            pass
     return names
 
 
+def take_turns(engines, kind, k):
+    """Time every query once at each setting of each engine.
+
+    Turns are short, so a busy spell of the machine slows all engines alike. Neighbouring settings get different
+    queries, so none finds its documents in the cache.
+    """
+    shares = np.arange(QUERY_COUNT).reshape(TURNS, -1, 1).tolist()
+    runs = {
+        name: [{"kind": kind, "k": k, "setting": setting, "timed": {}} for setting in call("settings", k)]
+        for name, call in engines.items()
+    }
+    for turn, (name, call) in product(range(TURNS), engines.items()):
+        time.sleep(0.05)  # the last engine's threads stop spinning
+        for n, run in enumerate(runs[name], turn):
+            batches = shares[(n - 1) % TURNS][-WARM_UP:] + shares[n % TURNS]
+            answers = call("time", kind, batches, k, run["setting"])[WARM_UP:]
+            run["timed"] |= {number: answer for (number,), answer in zip(batches[WARM_UP:], answers, strict=True)}
+    for name, call in engines.items():
+        runs[name][0]["per_second"] = BATCH / call("time", kind, [range(BATCH)], k, DEFAULT)[0][0]
+    return runs
+
+
+def summary(rounds, exact):
+    """One setting's figures. The median is of each query's median, and the p99 of every timing."""
+    run, numbers = rounds[0], range(QUERY_COUNT)
+    milliseconds = 1000 * np.array([[one["timed"][n][0] for n in numbers] for one in rounds])
+    found = [run["timed"][n][1][0] for n in numbers]
+    figures = {key: run[key] for key in ("kind", "k", "setting")}
+    figures["p50"], figures["p99"] = np.median(np.median(milliseconds, axis=0)), np.percentile(milliseconds, 99)
+    figures["overlap"], figures["recall"] = (overlap(found, exact[run["kind"]], depth) for depth in (10, run["k"]))
+    return figures | {"per_second": np.median([one.get("per_second", 0) for one in rounds])}
+
+
 def benchmark(corpus, peers, device, ks, rounds):
-    built, exact = corpus.build(), {kind: corpus.exact(kind) for kind in QUERIES}
+    built, exact, job = corpus.build(), {kind: corpus.exact(kind) for kind in QUERIES}, job_for(corpus, device)
     pythons = dict.fromkeys(["FLINT", "stock PLAID"], sys.executable)
-    pythons |= dict.fromkeys(build_peers(corpus, peers, device), peers) if peers else {}
-    job = job_for(corpus, device, ks, rounds=rounds)
-    results = {name: built | run_engine(name, python, job) for name, python in pythons.items()}
-    for run in (run for result in results.values() for run in result["runs"]):
-        found = run.pop("found")
-        run["p50"], run["p99"] = np.percentile(run.pop("seconds"), [50, 99]) * 1000
-        run["overlap"], run["recall"] = (overlap(found, exact[run["kind"]], depth) for depth in (10, run["k"]))
+    pythons |= dict.fromkeys(build_peers(corpus, peers, job), peers) if peers else {}
+    with ExitStack() as stack:
+        engines = {name: stack.enter_context(running(name, python, job)) for name, python in pythons.items()}
+        sweeps = [[take_turns(engines, kind, k) for kind, k in product(QUERIES, ks)] for _ in range(rounds)]
+        results = {name: built | call("costs") for name, call in engines.items()}
+    for name, result in results.items():
+        runs = ([run for turns in sweep for run in turns[name]] for sweep in sweeps)
+        result["runs"] = [summary(same, exact) for same in zip(*runs, strict=True)]
     return results
 
 
