@@ -9,6 +9,8 @@ from typing import Any
 import numba
 import torch
 
+from flint_colbert.kernels.jobs import new_claims
+
 # One caller at a time spreads over the cores: Numba's fallback pool aborts when two threads enter it.
 _pool = threading.Lock()
 
@@ -45,9 +47,10 @@ def _start_pool() -> None:
 def share_out(alone: Callable[..., None], in_parts: Callable[..., None], threads: int, *arguments: Any) -> None:
     """Run a kernel. One thread stays out of Numba's pool, so that any number of callers can run at once.
 
-    `alone` also takes which part of how many it is. A default for those would send each call down Numba's slow path.
+    Both also take the claims for `claim_jobs`, and `alone` takes its thread's number. A default for that would send
+    each call down Numba's slow path.
     """
     if threads == 1:
-        alone(*arguments, 0, 1)
+        alone(*arguments, new_claims(1), 0)
     else:
-        in_parts(*arguments, threads)
+        in_parts(*arguments, new_claims(threads))

@@ -10,8 +10,16 @@ four_float_rows = four_rows(fma, np.float32(0))
 
 
 @njit(cache=True, nogil=True)
+def aligned_rows(count: int, width: int) -> np.ndarray:
+    """An unfilled float32 [count, width] that starts on a cache line."""
+    floats = np.empty(count * width + 16, np.float32)
+    skip = np.int64(-floats.ctypes.data % 64) // 4
+    return floats[skip : skip + count * width].reshape(count, width)
+
+
+@njit(cache=True, nogil=True)
 def aligned(size: int) -> np.ndarray:
     """Zeros that start on a cache line."""
-    floats = np.zeros(size + 16, np.float32)
-    skip = np.int64(-floats.ctypes.data % 64) // 4
-    return floats[skip : skip + size]
+    floats: np.ndarray = aligned_rows(1, size)[0]
+    floats[:] = 0
+    return floats

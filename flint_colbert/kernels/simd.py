@@ -97,6 +97,18 @@ def item(typing: Any, source: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def increment(typing: Any, source: Any, offset: Any) -> Any:
+    """Add one to an element atomically. Returns what it was."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = context.get_value_type(source.dtype)
+        element = _address(context, builder, source, args[0], args[1], kind)
+        return builder.atomic_rmw("add", element, kind(1), "monotonic")
+
+    return source.dtype(source, types.int64), build
+
+
+@intrinsic
 def store(typing: Any, target: Any, offset: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _address(context, builder, target, args[0], args[1], args[2].type), align=1)

@@ -5,6 +5,7 @@ from numba import njit, prange
 
 from flint_colbert.kernels.cores import share_out
 from flint_colbert.kernels.float_dots import aligned, four_float_rows
+from flint_colbert.kernels.jobs import claim_jobs
 from flint_colbert.kernels.simd import LANES, add, exp2, highest, load, maximum, multiply, splat, store, total
 
 
@@ -19,13 +20,13 @@ def attend(projected: np.ndarray, masks: np.ndarray, threads: int) -> np.ndarray
 
 
 @njit(cache=True, nogil=True)
-def _attend_part(projected: np.ndarray, masks: np.ndarray, mixed: np.ndarray, part: int, parts: int) -> None:
+def _attend_part(projected: np.ndarray, masks: np.ndarray, mixed: np.ndarray, claims: np.ndarray, thread: int) -> None:
     texts, tokens, _, heads, size = projected.shape
     width, scale = -(-tokens // LANES) * LANES, np.float32(np.log2(np.e) / np.sqrt(size))
     queries, keys, values = aligned(width * size), aligned(width * size), aligned(width * size)
     mask, weights = aligned(width), aligned(4 * width)
     inverses, mask[tokens:] = np.empty(4, np.float32), -np.inf
-    for job in range(texts * heads * part // parts, texts * heads * (part + 1) // parts):
+    for job in claim_jobs(claims, thread, texts * heads):
         text, head = divmod(job, heads)
         for token in range(tokens):
             start, mask[token] = ((text * tokens + token) * 3 * heads + head) * size, masks[text, token]
@@ -65,6 +66,6 @@ def _exponentiate(scores: np.ndarray, start: int, count: int) -> np.float32:
 
 
 @njit(cache=True, nogil=True, parallel=True)
-def _attend_parts(projected: np.ndarray, masks: np.ndarray, mixed: np.ndarray, parts: int) -> None:
-    for part in prange(parts):
-        _attend_part(projected, masks, mixed, np.int64(part), parts)
+def _attend_parts(projected: np.ndarray, masks: np.ndarray, mixed: np.ndarray, claims: np.ndarray) -> None:
+    for thread in prange(len(claims)):
+        _attend_part(projected, masks, mixed, claims, np.int64(thread))

@@ -8,6 +8,7 @@ from numba import njit, prange
 from torch import Tensor, nn
 
 from flint_colbert.kernels.cores import cores, share_out
+from flint_colbert.kernels.jobs import claim_jobs
 from flint_colbert.kernels.simd import LANES, add, fma, load, multiply, splat, store, total
 from flint_colbert.model.attention import attend
 
@@ -55,12 +56,13 @@ class _Output:
 
 @njit(cache=True, nogil=True)
 def _normalise_part(
-    outputs: np.ndarray, states: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float, part: int,
-    parts: int,
+    outputs: np.ndarray, states: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float, claims: np.ndarray,
+    thread: int,
 ) -> None:  # fmt: skip
     """Add `states` to `outputs`, and layer-normalise each row in place."""
     tokens, width = outputs.shape
-    for start in range(tokens * part // parts * width, tokens * (part + 1) // parts * width, width):
+    for token in claim_jobs(claims, thread, tokens):
+        start = token * width
         sums = squares = splat(np.float32(0), LANES)
         for at in range(start, start + width, LANES):
             values = add(load(outputs, at, LANES), load(states, at, LANES))
@@ -78,7 +80,7 @@ def _normalise_part(
 
 @njit(cache=True, nogil=True, parallel=True)
 def _normalise_parts(
-    outputs: np.ndarray, states: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float, parts: int
+    outputs: np.ndarray, states: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float, claims: np.ndarray
 ) -> None:
-    for part in prange(parts):
-        _normalise_part(outputs, states, weight, bias, epsilon, np.int64(part), parts)
+    for thread in prange(len(claims)):
+        _normalise_part(outputs, states, weight, bias, epsilon, claims, np.int64(thread))

@@ -17,6 +17,8 @@ from torch.nn.functional import pad
 
 from flint_colbert.kernels.byte_dots import MIDDLE, ROW_LIMITS, four_byte_rows, largest_scale, pack_columns
 from flint_colbert.kernels.cores import cores, share_out
+from flint_colbert.kernels.float_dots import aligned_rows
+from flint_colbert.kernels.jobs import claim_jobs, new_claims
 from flint_colbert.kernels.simd import (
     LANES,
     add,
@@ -77,15 +79,9 @@ class _Int8Linear(nn.Module):
 
     def apply_to(self, tokens: np.ndarray, threads: int, gelu_first: bool = False) -> np.ndarray:
         """tokens: contiguous [tokens, inputs], filled to a multiple of 8 inputs."""
-        outputs = _room(len(tokens), len(self._weights[1]))
+        outputs = aligned_rows(len(tokens) + -len(tokens) % 4, len(self._weights[1]))  # multiplied four at a time
         share_out(_apply, _apply_in_parts, threads, tokens, gelu_first, *self._before, *self._weights, outputs)
         return outputs[: len(tokens), : self._outputs]
-
-
-@njit(cache=True, nogil=True)
-def _room(tokens: int, width: int) -> np.ndarray:
-    """Tokens are multiplied four at a time. Numba aligns to 32 bytes, where NumPy's rows would straddle cache lines."""
-    return np.empty((tokens + -tokens % 4, width), np.float32)
 
 
 @njit(cache=True, nogil=True)
@@ -96,24 +92,25 @@ def _rounded(tokens: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
 @njit(cache=True, nogil=True)
 def _apply(
     tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, panels: np.ndarray,
-    panel_steps: np.ndarray, bias: np.ndarray, outputs: np.ndarray, part: int, parts: int,
+    panel_steps: np.ndarray, bias: np.ndarray, outputs: np.ndarray, claims: np.ndarray, thread: int,
 ) -> None:  # fmt: skip
     levels, steps = _rounded(len(outputs), panels.shape[1])
-    _round_part(tokens, gelu, shifts, factors, levels, steps, part, parts)
-    _multiply_part(levels, steps, panels, panel_steps, bias, outputs, part, parts)
+    _round_part(tokens, gelu, shifts, factors, levels, steps, claims, thread)
+    _multiply_part(levels, steps, panels, panel_steps, bias, outputs, new_claims(1), 0)
 
 
 # Every token must be rounded before any is multiplied. Numba would empty a plain dict of options at its first use.
 @njit(cache=True, nogil=True, parallel=ParallelOptions({"fusion": False}))
 def _apply_in_parts(
     tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, panels: np.ndarray,
-    panel_steps: np.ndarray, bias: np.ndarray, outputs: np.ndarray, parts: int,
+    panel_steps: np.ndarray, bias: np.ndarray, outputs: np.ndarray, claims: np.ndarray,
 ) -> None:  # fmt: skip
     levels, steps = _rounded(len(outputs), panels.shape[1])
-    for part in prange(parts):
-        _round_part(tokens, gelu, shifts, factors, levels, steps, np.int64(part), parts)
-    for part in prange(parts):
-        _multiply_part(levels, steps, panels, panel_steps, bias, outputs, np.int64(part), parts)
+    products = new_claims(len(claims))
+    for thread in prange(len(claims)):
+        _round_part(tokens, gelu, shifts, factors, levels, steps, claims, np.int64(thread))
+    for thread in prange(len(claims)):
+        _multiply_part(levels, steps, panels, panel_steps, bias, outputs, products, np.int64(thread))
 
 
 @njit(inline="always")
@@ -129,12 +126,12 @@ def _gelu(values: Any) -> Any:
 @njit(cache=True, nogil=True)
 def _round_part(
     tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, levels: np.ndarray, steps: np.ndarray,
-    part: int, parts: int,
+    claims: np.ndarray, thread: int,
 ) -> None:  # fmt: skip
     """Fill `levels` with bytes, and `steps` with the size of one level in each run."""
     (count, width), row = tokens.shape, np.zeros(levels.shape[1], np.float32)
     middle = splat(np.float32(MIDDLE + 0.5), 32)
-    for token in range(count * part // parts, count * (part + 1) // parts):
+    for token in claim_jobs(claims, thread, count):
         for at in range(0, width, 8):
             values = load(tokens, token * width + at, 8)
             store(row, at, fma(_gelu(values) if gelu else values, load(factors, at, 8), load(shifts, at, 8)))
@@ -150,31 +147,31 @@ def _round_part(
 @njit(cache=True, nogil=True)
 def _multiply_part(
     levels: np.ndarray, steps: np.ndarray, panels: np.ndarray, panel_steps: np.ndarray, bias: np.ndarray,
-    outputs: np.ndarray, part: int, parts: int,
+    outputs: np.ndarray, claims: np.ndarray, thread: int,
 ) -> None:  # fmt: skip
+    """A job is a block of tokens against one panel."""
     (tokens, runs), width, rows = steps.shape, outputs.shape[1], levels.view(np.int32)
     panels_at, run_bytes = np.int64(panels.ctypes.data), panels.strides[1]
     blocks = -(-levels.size // _CACHED_BYTES)
-    for block in range(blocks):
+    for job in claim_jobs(claims, thread, blocks * len(panels)):
+        block, panel = divmod(job, len(panels))
         first, end = tokens // 4 * block // blocks * 4, tokens // 4 * (block + 1) // blocks * 4
-        lines = -(-run_bytes // (16 * max(end - first, 4)))
-        for panel in range(len(panels) * part // parts, len(panels) * (part + 1) // parts):
-            ahead = panels_at + (panel + 1) * runs * run_bytes
-            for token in range(first, end, 4):
-                w = x = y = z = splat(np.float32(0), LANES)
-                for run in range(runs):
-                    for _ in range(lines):  # the next panel arrives while this one is used
-                        prefetch(ahead)
-                        ahead += 64
-                    at, start = token * runs + run, (panel * runs + run) * (_WORDS + 1) * LANES
-                    a, b, c, d = four_byte_rows(rows, at * _WORDS, runs * _WORDS, panels, start, _WORDS)
-                    w = fma(a, splat(item(steps, at), LANES), w)
-                    x = fma(b, splat(item(steps, at + runs), LANES), x)
-                    y = fma(c, splat(item(steps, at + 2 * runs), LANES), y)
-                    z = fma(d, splat(item(steps, at + 3 * runs), LANES), z)
-                step, added = load(panel_steps, panel * LANES, LANES), load(bias, panel * LANES, LANES)
-                at = token * width + panel * LANES
-                store(outputs, at, fma(w, step, added))
-                store(outputs, at + width, fma(x, step, added))
-                store(outputs, at + 2 * width, fma(y, step, added))
-                store(outputs, at + 3 * width, fma(z, step, added))
+        lines, ahead = -(-run_bytes // (16 * max(end - first, 4))), panels_at + (panel + 1) * runs * run_bytes
+        for token in range(first, end, 4):
+            w = x = y = z = splat(np.float32(0), LANES)
+            for run in range(runs):
+                for _ in range(lines):  # the next panel arrives while this one is used
+                    prefetch(ahead)
+                    ahead += 64
+                at, start = token * runs + run, (panel * runs + run) * (_WORDS + 1) * LANES
+                a, b, c, d = four_byte_rows(rows, at * _WORDS, runs * _WORDS, panels, start, _WORDS)
+                w = fma(a, splat(item(steps, at), LANES), w)
+                x = fma(b, splat(item(steps, at + runs), LANES), x)
+                y = fma(c, splat(item(steps, at + 2 * runs), LANES), y)
+                z = fma(d, splat(item(steps, at + 3 * runs), LANES), z)
+            step, added = load(panel_steps, panel * LANES, LANES), load(bias, panel * LANES, LANES)
+            at = token * width + panel * LANES
+            store(outputs, at, fma(w, step, added))
+            store(outputs, at + width, fma(x, step, added))
+            store(outputs, at + 2 * width, fma(y, step, added))
+            store(outputs, at + 3 * width, fma(z, step, added))

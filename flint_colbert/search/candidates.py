@@ -8,6 +8,7 @@ from numba import njit, prange
 
 from flint_colbert.kernels.byte_dots import MIDDLE, ROW_LIMITS, four_byte_rows, largest_scale, pack_columns
 from flint_colbert.kernels.cores import share_out
+from flint_colbert.kernels.jobs import claim_jobs
 from flint_colbert.kernels.simd import (
     LANES,
     fma,
@@ -26,7 +27,7 @@ GROUP = 64  # centroids whose best scores are kept together, so that probing ski
 # A byte spans cosines from -0.25 to 1. Lower ones never decide which documents are worth rescoring.
 ZERO_LEVEL, STEPS_PER_UNIT = 51, 204
 
-_ROWS_AHEAD = 8
+_ROWS_AHEAD, _ROWS_A_JOB = 8, 128
 
 
 def quantise_centroids(centroids: np.ndarray) -> tuple[np.ndarray, float]:
@@ -61,12 +62,12 @@ def _quantise_query(query: np.ndarray, step: float) -> tuple[np.ndarray, np.ndar
 
 @njit(cache=True, nogil=True)
 def _score_some(
-    centroids: np.ndarray, panels: np.ndarray, line: np.ndarray, table: np.ndarray, peaks: np.ndarray, part: int,
-    parts: int,
+    centroids: np.ndarray, panels: np.ndarray, line: np.ndarray, table: np.ndarray, peaks: np.ndarray,
+    claims: np.ndarray, thread: int,
 ) -> None:  # fmt: skip
     (count, dim), groups, lanes = centroids.shape, peaks.shape[1], line.shape[1]
     words, rows_at = centroids.view(np.int32), np.int64(centroids.ctypes.data)
-    for group in range(groups * part // parts, groups * (part + 1) // parts):
+    for group in claim_jobs(claims, thread, groups):
         for first_lane in range(0, lanes, LANES):
             (block, lane), panel = divmod(first_lane, BLOCK), first_lane * (dim // 4 + 1)
             slope, intercept = load(line, first_lane, LANES), load(line, lanes + first_lane, LANES)
@@ -84,10 +85,11 @@ def _score_some(
 
 @njit(cache=True, nogil=True, parallel=True)
 def _score_parts(
-    centroids: np.ndarray, panels: np.ndarray, line: np.ndarray, table: np.ndarray, peaks: np.ndarray, parts: int
-) -> None:
-    for part in prange(parts):
-        _score_some(centroids, panels, line, table, peaks, np.int64(part), parts)
+    centroids: np.ndarray, panels: np.ndarray, line: np.ndarray, table: np.ndarray, peaks: np.ndarray,
+    claims: np.ndarray,
+) -> None:  # fmt: skip
+    for thread in prange(len(claims)):
+        _score_some(centroids, panels, line, table, peaks, claims, np.int64(thread))
 
 
 def score_centroids(
@@ -108,12 +110,18 @@ def _tables(blocks: int, centroids: int) -> tuple[np.ndarray, np.ndarray]:
 
 @njit(cache=True, nogil=True)
 def _estimate_some(
-    table: np.ndarray, rows: np.ndarray, codes_at: np.ndarray, lengths: np.ndarray, out: np.ndarray, part: int,
-    parts: int,
+    table: np.ndarray, rows: np.ndarray, codes_at: np.ndarray, lengths: np.ndarray, out: np.ndarray,
+    claims: np.ndarray, thread: int,
 ) -> None:  # fmt: skip
-    first, end = len(rows) * part // parts, len(rows) * (part + 1) // parts
-    rows, out = rows[first:end], out[first:end]
-    for n in range(len(rows)):
+    for job in claim_jobs(claims, thread, -(-len(rows) // _ROWS_A_JOB)):
+        _estimate_from(table, rows, codes_at, lengths, out, job * _ROWS_A_JOB)
+
+
+@njit(inline="always")
+def _estimate_from(
+    table: np.ndarray, rows: np.ndarray, codes_at: np.ndarray, lengths: np.ndarray, out: np.ndarray, first: int
+) -> None:
+    for n in range(first, min(first + _ROWS_A_JOB, len(rows))):
         if n + 2 * _ROWS_AHEAD < len(rows):
             later = np.int64(rows[n + 2 * _ROWS_AHEAD])
             prefetch(np.int64(codes_at.ctypes.data) + 8 * later)
@@ -138,10 +146,10 @@ def _estimate_some(
 
 @njit(cache=True, nogil=True, parallel=True)
 def _estimate_parts(
-    table: np.ndarray, rows: np.ndarray, codes_at: np.ndarray, lengths: np.ndarray, out: np.ndarray, parts: int
+    table: np.ndarray, rows: np.ndarray, codes_at: np.ndarray, lengths: np.ndarray, out: np.ndarray, claims: np.ndarray
 ) -> None:
-    for part in prange(parts):
-        _estimate_some(table, rows, codes_at, lengths, out, np.int64(part), parts)
+    for thread in prange(len(claims)):
+        _estimate_some(table, rows, codes_at, lengths, out, claims, np.int64(thread))
 
 
 def estimate(

@@ -4,6 +4,7 @@ import numpy as np
 from numba import njit, prange
 
 from flint_colbert.kernels.cores import share_out
+from flint_colbert.kernels.jobs import claim_jobs
 from flint_colbert.kernels.simd import prefetch
 from flint_colbert.search.candidates import BLOCK, GROUP
 
@@ -87,11 +88,19 @@ def _divide(
 @njit(cache=True, nogil=True)
 def _count_part(
     weights: np.ndarray, ivf: np.ndarray, bounds: np.ndarray, found: np.ndarray, totals: np.ndarray,
-    sizes: np.ndarray, tallies: np.ndarray, part: int, parts: int,
+    sizes: np.ndarray, tallies: np.ndarray, claims: np.ndarray, thread: int,
 ) -> None:  # fmt: skip
+    for part in claim_jobs(claims, thread, len(sizes)):
+        sizes[part] = _count(weights, ivf, bounds[part : part + 2], found[part], totals[part], tallies[part])
+
+
+@njit(inline="always")
+def _count(
+    weights: np.ndarray, ivf: np.ndarray, bounds: np.ndarray, rows: np.ndarray, sums: np.ndarray, tally: np.ndarray
+) -> np.uint64:
     """Lists are in the order of their rows, so votes are counted for a cache-sized stretch of rows at a time."""
-    votes, places, ends = np.zeros(_STRETCH, np.uint16), bounds[part].copy(), bounds[part + 1]
-    rows, sums, tally, count, end = found[part], totals[part], tallies[part], np.uint64(0), 0
+    votes, places, ends = np.zeros(_STRETCH, np.uint16), bounds[0].copy(), bounds[1]
+    count, end = np.uint64(0), 0
     while (places < ends).any():
         first, end = count, end + _STRETCH
         for n, weight in enumerate(weights):
@@ -110,16 +119,16 @@ def _count_part(
             slot = np.uint32(rows[at] & (_STRETCH - 1))
             sums[at], votes[slot] = votes[slot], 0
             tally[sums[at]] += 1
-    sizes[part] = count
+    return count
 
 
 @njit(cache=True, nogil=True, parallel=True)
 def _count_parts(
     weights: np.ndarray, ivf: np.ndarray, bounds: np.ndarray, found: np.ndarray, totals: np.ndarray,
-    sizes: np.ndarray, tallies: np.ndarray, parts: int,
+    sizes: np.ndarray, tallies: np.ndarray, claims: np.ndarray,
 ) -> None:  # fmt: skip
-    for part in prange(parts):
-        _count_part(weights, ivf, bounds, found, totals, sizes, tallies, np.int64(part), parts)
+    for thread in prange(len(claims)):
+        _count_part(weights, ivf, bounds, found, totals, sizes, tallies, claims, np.int64(thread))
 
 
 @njit(cache=True, nogil=True)

@@ -7,6 +7,7 @@ from numba import njit, prange
 
 from flint_colbert.kernels.cores import share_out
 from flint_colbert.kernels.float_dots import aligned, four_float_rows
+from flint_colbert.kernels.jobs import claim_jobs
 from flint_colbert.kernels.simd import (
     LANES,
     add,
@@ -75,17 +76,18 @@ def _fetch(stored: Stored, row: int, first: int, end: int) -> None:
 
 
 @njit(cache=True, nogil=True)
-def _rescore_some(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.ndarray, part: int, parts: int) -> None:
-    (count, dim), start, end = query.shape, len(rows) * part // parts, len(rows) * (part + 1) // parts
-    rows, out = rows[start:end], out[start:end]
+def _rescore_some(
+    query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.ndarray, claims: np.ndarray, thread: int
+) -> None:
+    count, dim = query.shape
     lanes = -(-count // LANES) * LANES
     panels = aligned(lanes * dim)  # [lanes / LANES, dim, LANES]
     for lane in range(count):
         for at in range(dim):
             panels[(lane // LANES * dim + at) * LANES + lane % LANES] = query[lane, at]
     tile, inverses, best = aligned(_TILE * dim + _WIDE), aligned(_TILE), aligned(lanes)
-    for n, row in enumerate(rows):
-        following, later = rows[min(n + 1, len(rows) - 1)], rows[min(n + 2, len(rows) - 1)]
+    for n in claim_jobs(claims, thread, len(rows)):
+        row, following, later = rows[n], rows[min(n + 1, len(rows) - 1)], rows[min(n + 2, len(rows) - 1)]
         prefetch(np.int64(stored.residuals_at.ctypes.data) + 8 * np.int64(later))
         for line in range(0, 4 * _TILE + 1, 64):
             prefetch(stored.codes_at[later] + line)
@@ -109,11 +111,11 @@ def _rescore_some(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.n
 
 
 @njit(cache=True, nogil=True, parallel=True)
-def _rescore_parts(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.ndarray, parts: int) -> None:
+def _rescore_parts(query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.ndarray, claims: np.ndarray) -> None:
     codes_at, residuals_at, lengths, centroids, byte_values, per_byte = stored  # prange cannot capture the tuple
-    for part in prange(parts):
+    for thread in prange(len(claims)):
         same = Stored(codes_at, residuals_at, lengths, centroids, byte_values, per_byte)
-        _rescore_some(query, rows, same, out, np.int64(part), parts)
+        _rescore_some(query, rows, same, out, claims, np.int64(thread))
 
 
 def rescore(query: np.ndarray, rows: np.ndarray, stored: Stored, threads: int) -> np.ndarray:
