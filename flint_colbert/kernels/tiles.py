@@ -8,8 +8,11 @@ from numba import njit
 from flint_colbert.kernels.simd import LANES, item, load, splat
 
 
-def four_rows(accumulate: Any, zero: Any) -> Any:
-    """The loop for one kind of number. `accumulate` takes a row's value, the columns' and the sums so far."""
+def four_rows(accumulate: Any, zero: Any, step: int = 1) -> Any:
+    """The loop for one kind of number, and rows whose values are `step` apart.
+
+    `accumulate` takes a row's value, the columns' and the sums so far.
+    """
 
     @njit(inline="always")
     def products(
@@ -18,11 +21,11 @@ def four_rows(accumulate: Any, zero: Any) -> Any:
         """The rows begin at `first`, `stride` apart. The panel, [depth, LANES], begins at `start`."""
         a = b = c = d = splat(zero, LANES)
         for at in range(depth):
-            lanes = load(panels, start + at * LANES, LANES)
-            a = accumulate(splat(item(rows, first + at), LANES), lanes, a)
-            b = accumulate(splat(item(rows, first + at + stride), LANES), lanes, b)
-            c = accumulate(splat(item(rows, first + at + 2 * stride), LANES), lanes, c)
-            d = accumulate(splat(item(rows, first + at + 3 * stride), LANES), lanes, d)
+            lanes, place = load(panels, start + at * LANES, LANES), first + at * step
+            a = accumulate(splat(item(rows, place), LANES), lanes, a)
+            b = accumulate(splat(item(rows, place + stride), LANES), lanes, b)
+            c = accumulate(splat(item(rows, place + 2 * stride), LANES), lanes, c)
+            d = accumulate(splat(item(rows, place + 3 * stride), LANES), lanes, d)
         return a, b, c, d
 
     return products
