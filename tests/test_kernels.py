@@ -1,14 +1,18 @@
 """The kernels against the torch reference. test_scorer.py runs this file again for other CPUs and Triton."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from numba import njit
 from torch.nn.functional import gelu, normalize, pad, scaled_dot_product_attention
 from transformers import BertConfig
 
 from flint_colbert.kernels.cores import cores
+from flint_colbert.kernels.jobs import claim_jobs, new_claims
+from flint_colbert.kernels.simd import LANES
 from flint_colbert.model.attention import attend
 from flint_colbert.model.bert import LeanBert
 from flint_colbert.model.int8 import quantise_linear_layers
@@ -17,6 +21,11 @@ from flint_colbert.plaid.files import invert
 from flint_colbert.plaid.packed import Chunk, PackedVectors
 from flint_colbert.search import reference
 from flint_colbert.search.cpu import CpuIndex, CpuSteps
+
+
+@njit(nogil=True)
+def all_claimed(claims, thread, jobs):
+    return [job for job in claim_jobs(claims, thread, jobs)]  # noqa: C416
 
 
 def unit(*shape):
@@ -78,7 +87,15 @@ def test_candidates(steps, lanes, lengths, dim):
                 )
 
 
-@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 20, 7), (33, 256, 96), (300, 900, 40)])
+@pytest.mark.parametrize(("threads", "present", "jobs"), [(4, 4, 200_001), (3, 1, 10), (5, 5, 2)])
+def test_each_job_is_claimed_once_even_if_threads_stay_away(threads, present, jobs):
+    claims = new_claims(threads)
+    with ThreadPoolExecutor(present) as pool:
+        claimed = pool.map(lambda thread: all_claimed(claims, thread, jobs), range(present))
+    assert sorted(job for some in claimed for job in some) == list(range(jobs))
+
+
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 20, 7), (33, 256, 96), (300, 900, 40), (5, 3072, 8)])
 @pytest.mark.parametrize("gelu_first", [False, True])
 def test_int8_layers(two_threads, tokens, inputs, outputs, gelu_first):
     torch.manual_seed(0)
@@ -95,7 +112,7 @@ def test_int8_layers(two_threads, tokens, inputs, outputs, gelu_first):
         if not gelu_first:
             return model(some)
         with cores() as threads:
-            return torch.from_numpy(model[0].apply_to(pad(some, (0, -inputs % 8)).numpy(), threads, gelu_first))
+            return torch.from_numpy(model[0].apply_to(pad(some, (0, -inputs % LANES)).numpy(), threads, gelu_first))
 
     assert ((run(given) - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.04
     assert torch.equal(run(given[-1:]), run(given)[-1:])

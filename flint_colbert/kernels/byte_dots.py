@@ -1,7 +1,7 @@
 """Dot products of bytes: four rows at a time against a panel of `LANES` columns.
 
 Rows are unsigned, around `MIDDLE`, and columns are signed. Both are held four to an int32. Their scales keep every
-sum within what `simd.gained` can tell, whatever the values, so all CPUs get the same whole numbers.
+sum within what `simd.weighed` can tell, whatever the values, so all CPUs get the same whole numbers.
 """
 
 from typing import Any
@@ -13,24 +13,24 @@ from flint_colbert.kernels.simd import (
     LANES,
     add,
     dot4,
-    gained,
     highest,
     load,
     maximum,
     multiply,
+    opposite,
     splat,
     store,
-    to_floats,
     total,
 )
 from flint_colbert.kernels.tiles import four_rows
 
 MIDDLE = 128
+WEIGHT = 0x10001  # one, as `simd.weighed` takes it
 
 # The most that a level can be, and the most that the norm of half of them can be. The norms' product fits 16 bits.
 ROW_LIMITS, _COLUMN_LIMITS = (127, 208), (63, 157)
 _SECOND_PAIRS = np.array([0, 0, 1, 1] * 2, np.float32)
-_four_tallies = four_rows(dot4, np.int32(0))
+_four_tallies = four_rows(dot4)
 
 
 @njit(inline="always")
@@ -52,7 +52,7 @@ def pack_columns(columns: np.ndarray, run: int) -> tuple[np.ndarray, np.ndarray]
     """Round float32 [columns, values], whose values are multiplied `run` at a time.
 
     Returns int32 [panels, runs, run / 4 + 1, LANES], and the size of one level in each column. The last word of a
-    run is its tally against a row of zeros. Columns of zeros fill the last panel.
+    run cancels its tally against a row of zeros. Columns of zeros fill the last panel.
     """
     runs, words = columns.shape[1] // run, run // 4
     panels = np.zeros((-(-len(columns) // LANES), runs, words + 1, LANES), np.int32)
@@ -73,7 +73,7 @@ def pack_columns(columns: np.ndarray, run: int) -> tuple[np.ndarray, np.ndarray]
         tally = splat(np.int32(0), LANES)
         for word in range(words):
             tally = dot4(zeros, load(panels, start + word * LANES, LANES), tally)
-        store(panels, start + words * LANES, tally)
+        store(panels, start + words * LANES, opposite(tally))
     return panels, steps
 
 
@@ -81,8 +81,7 @@ def pack_columns(columns: np.ndarray, run: int) -> tuple[np.ndarray, np.ndarray]
 def four_byte_rows(
     rows: np.ndarray, first: int, stride: int, panels: np.ndarray, start: int, words: int
 ) -> tuple[Any, Any, Any, Any]:
-    """Their products, as floats, with the run of a panel that begins at `start`. Every place counts int32 words."""
-    a, b, c, d = _four_tallies(rows, first, stride, panels, start, words)
-    base = load(panels, start + words * LANES, LANES)
-    a, b, c, d = gained(a, base), gained(b, base), gained(c, base), gained(d, base)
-    return to_floats(a), to_floats(b), to_floats(c), to_floats(d)
+    """Their tallies with the run of a panel that begins at `start`. Every place counts int32 words."""
+    initial = load(panels, start + words * LANES, LANES)
+    tallies: tuple[Any, Any, Any, Any] = _four_tallies(rows, first, stride, panels, start, words, initial)
+    return tallies

@@ -1,6 +1,6 @@
 """Vector registers for Numba, as LLVM vector types. LLVM lowers them to whatever the CPU has.
 
-Only `dot4` and `gained` name instructions, and each has a portable form with the same result.
+Only `dot4` and `weighed` name instructions, and each has a portable form with the same result.
 Pointers are unchecked.
 """
 
@@ -260,7 +260,7 @@ def to_bytes(typing: Any, vector: Any) -> Any:
 def dot4(typing: Any, unsigned: Any, signed: Any, tallies: Any) -> Any:
     """Add to each int32 lane of `tallies` the dot product of that lane's four bytes in the other two.
 
-    Only `gained` can read a tally. `signed` must stay within 63 of zero, so that two products cannot saturate.
+    Only `weighed` can read a tally. `signed` must stay within 63 of zero, so that two products cannot saturate.
     """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -270,15 +270,27 @@ def dot4(typing: Any, unsigned: Any, signed: Any, tallies: Any) -> Any:
 
 
 @intrinsic
-def gained(typing: Any, tallies: Any, base: Any) -> Any:
-    """The int32 difference of two tallies.
+def opposite(typing: Any, tallies: Any) -> Any:
+    """The tallies that cancel these."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.neg(args[0] if _VNNI else _narrow(builder, args[0], 16)), args[0].type)
+
+    return tallies(tallies), build
+
+
+@intrinsic
+def weighed(typing: Any, tallies: Any, weights: Any) -> Any:
+    """Each tally as an int32, times a weight below 2 ** 15 that both halves of the lane of `weights` hold.
 
     Without VNNI a tally is two 16-bit sums that wrap around, one for each pair of bytes, which doubles the rate of
-    products. The difference is exact if each of the two fits 16 bits, which `byte_dots` sees to.
+    products. It is exact if each of the two ends within 16 bits, which `byte_dots` sees to.
     """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.sub(*args) if _VNNI else _by_register(builder, _gained_in_halves, args)
+        if not _VNNI:
+            return _by_register(builder, _weighed_in_halves, args)
+        return builder.mul(args[0], builder.lshr(args[1], ir.Constant(args[1].type, [16] * tallies.count)))
 
     return tallies(tallies, tallies), build
 
@@ -318,6 +330,5 @@ def _dot4_in_halves(builder: Any, unsigned: Any, signed: Any, tallies: Any) -> A
     return builder.bitcast(builder.add(_narrow(builder, tallies, 16), pairs), tallies.type)
 
 
-def _gained_in_halves(builder: Any, tallies: Any, base: Any) -> Any:
-    halves = builder.sub(_narrow(builder, tallies, 16), _narrow(builder, base, 16))
-    return _pair_products(builder, halves, ir.Constant(halves.type, [1] * halves.type.count))
+def _weighed_in_halves(builder: Any, tallies: Any, weights: Any) -> Any:
+    return _pair_products(builder, _narrow(builder, tallies, 16), _narrow(builder, weights, 16))

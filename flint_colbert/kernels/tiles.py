@@ -8,7 +8,7 @@ from numba import njit
 from flint_colbert.kernels.simd import LANES, item, load, splat
 
 
-def four_rows(accumulate: Any, zero: Any, step: int = 1) -> Any:
+def four_rows(accumulate: Any, step: int = 1) -> Any:
     """The loop for one kind of number, and rows whose values are `step` apart.
 
     `accumulate` takes a row's value, the columns' and the sums so far.
@@ -16,10 +16,10 @@ def four_rows(accumulate: Any, zero: Any, step: int = 1) -> Any:
 
     @njit(inline="always")
     def products(
-        rows: np.ndarray, first: int, stride: int, panels: np.ndarray, start: int, depth: int
+        rows: np.ndarray, first: int, stride: int, panels: np.ndarray, start: int, depth: int, initial: Any
     ) -> tuple[Any, Any, Any, Any]:
         """The rows begin at `first`, `stride` apart. The panel, [depth, LANES], begins at `start`."""
-        a = b = c = d = splat(zero, LANES)
+        a = b = c = d = initial
         for at in range(depth):
             lanes, place = load(panels, start + at * LANES, LANES), first + at * step
             a = accumulate(splat(item(rows, place), LANES), lanes, a)

@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit, prange
 
 from flint_colbert.kernels.cores import share_out
-from flint_colbert.kernels.float_dots import aligned, four_float_rows
+from flint_colbert.kernels.float_dots import aligned, float_rows, four_float_rows
 from flint_colbert.kernels.jobs import claim_jobs
 from flint_colbert.kernels.simd import (
     LANES,
@@ -22,10 +22,9 @@ from flint_colbert.kernels.simd import (
     splat,
     store,
 )
-from flint_colbert.kernels.tiles import four_rows
 
 _TOKENS_AHEAD = 4
-_four_lanes = four_rows(fma, np.float32(0), LANES)
+_four_lanes = float_rows(LANES)
 
 
 def attend(projected: np.ndarray, masks: np.ndarray, threads: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from numba.core.cpu_options import ParallelOptions
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from flint_colbert.kernels.byte_dots import MIDDLE, ROW_LIMITS, four_byte_rows, largest_scale, pack_columns
+from flint_colbert.kernels.byte_dots import MIDDLE, ROW_LIMITS, WEIGHT, four_byte_rows, largest_scale, pack_columns
 from flint_colbert.kernels.cores import cores, share_out
 from flint_colbert.kernels.float_dots import aligned_rows
 from flint_colbert.kernels.jobs import claim_jobs, new_claims
@@ -33,6 +33,8 @@ from flint_colbert.kernels.simd import (
     splat,
     store,
     to_bytes,
+    to_floats,
+    weighed,
 )
 from flint_colbert.model.products import linear_layers
 
@@ -40,6 +42,7 @@ _SMOOTHING = 0.3  # the share of a channel's range that moves into the weights
 _GELU = -2.30105678, -0.10683447, 0.0010238  # GELU(x) is within 0.0001 of x / (1 + 2 ** (ax + bx^3 + cx^5))
 _RUN = 128  # channels that share a scale
 _WORDS = _RUN // 4
+
 _CACHED_BYTES = 200_000  # of tokens, which stay in the second-level cache while the weights stream by
 
 
@@ -72,21 +75,21 @@ class _Int8Linear(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         *batch, width = inputs.shape
         tokens = np.ascontiguousarray(inputs.numpy().reshape(-1, width))
-        if width % 8:
-            tokens = np.pad(tokens, ((0, 0), (0, -width % 8)))
+        if width % LANES:
+            tokens = np.pad(tokens, ((0, 0), (0, -width % LANES)))
         with cores() as threads:
             return torch.from_numpy(self.apply_to(tokens, threads).reshape(*batch, -1))
 
     def apply_to(self, tokens: np.ndarray, threads: int, gelu_first: bool = False) -> np.ndarray:
-        """tokens: contiguous [tokens, inputs], filled to a multiple of 8 inputs."""
+        """tokens: contiguous [tokens, inputs], filled to a multiple of `LANES` inputs."""
         outputs = aligned_rows(len(tokens) + -len(tokens) % 4, len(self._weights[1]))  # multiplied four at a time
         share_out(_apply, _apply_in_parts, threads, tokens, gelu_first, *self._before, *self._weights, outputs)
         return outputs[: len(tokens), : self._outputs]
 
 
 @njit(cache=True, nogil=True)
-def _rounded(tokens: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
-    return np.empty((tokens, runs * _RUN), np.uint8), np.zeros((tokens, runs), np.float32)
+def _rounded(tokens: int, runs: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return np.empty((tokens, runs * _RUN), np.uint8), np.zeros((tokens, runs), np.int32), np.zeros(tokens, np.float32)
 
 
 @njit(cache=True, nogil=True)
@@ -94,9 +97,9 @@ def _apply(
     tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, panels: np.ndarray,
     panel_steps: np.ndarray, bias: np.ndarray, outputs: np.ndarray, claims: np.ndarray, thread: int,
 ) -> None:  # fmt: skip
-    levels, steps = _rounded(len(outputs), panels.shape[1])
-    _round_part(tokens, gelu, shifts, factors, levels, steps, claims, thread)
-    _multiply_part(levels, steps, panels, panel_steps, bias, outputs, new_claims(1), 0)
+    levels, weights, units = _rounded(len(outputs), panels.shape[1])
+    _round_part(tokens, gelu, shifts, factors, levels, weights, units, claims, thread)
+    _multiply_part(levels, weights, units, panels, panel_steps, bias, outputs, new_claims(1), 0)
 
 
 # Every token must be rounded before any is multiplied. Numba would empty a plain dict of options at its first use.
@@ -105,52 +108,57 @@ def _apply_in_parts(
     tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, panels: np.ndarray,
     panel_steps: np.ndarray, bias: np.ndarray, outputs: np.ndarray, claims: np.ndarray,
 ) -> None:  # fmt: skip
-    levels, steps = _rounded(len(outputs), panels.shape[1])
+    levels, weights, units = _rounded(len(outputs), panels.shape[1])
     products = new_claims(len(claims))
     for thread in prange(len(claims)):
-        _round_part(tokens, gelu, shifts, factors, levels, steps, claims, np.int64(thread))
+        _round_part(tokens, gelu, shifts, factors, levels, weights, units, claims, np.int64(thread))
     for thread in prange(len(claims)):
-        _multiply_part(levels, steps, panels, panel_steps, bias, outputs, products, np.int64(thread))
+        _multiply_part(levels, weights, units, panels, panel_steps, bias, outputs, products, np.int64(thread))
 
 
 @njit(inline="always")
 def _gelu(values: Any) -> Any:
     squares = multiply(values, values)
     # The fit holds up to 7, where the curve is already straight.
-    under = maximum(multiply(squares, splat(np.float32(-1), 8)), splat(np.float32(-49), 8))
-    slope = fma(under, splat(np.float32(_GELU[2]), 8), splat(np.float32(-_GELU[1]), 8))
-    slope = fma(under, slope, splat(np.float32(_GELU[0]), 8))
-    return divide(values, add(exp2(multiply(values, slope)), splat(np.float32(1), 8)))
+    under = maximum(multiply(squares, splat(np.float32(-1), LANES)), splat(np.float32(-49), LANES))
+    slope = fma(under, splat(np.float32(_GELU[2]), LANES), splat(np.float32(-_GELU[1]), LANES))
+    slope = fma(under, slope, splat(np.float32(_GELU[0]), LANES))
+    return divide(values, add(exp2(multiply(values, slope)), splat(np.float32(1), LANES)))
 
 
 @njit(cache=True, nogil=True)
 def _round_part(
-    tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, levels: np.ndarray, steps: np.ndarray,
-    claims: np.ndarray, thread: int,
+    tokens: np.ndarray, gelu: bool, shifts: np.ndarray, factors: np.ndarray, levels: np.ndarray, weights: np.ndarray,
+    units: np.ndarray, claims: np.ndarray, thread: int,
 ) -> None:  # fmt: skip
-    """Fill `levels` with bytes, and `steps` with the size of one level in each run."""
-    (count, width), row = tokens.shape, np.zeros(levels.shape[1], np.float32)
-    middle = splat(np.float32(MIDDLE + 0.5), 32)
+    """Fill `levels` with bytes. One level of a run is its token's unit times its weight, a whole number."""
+    (count, width), row, runs = tokens.shape, np.zeros(levels.shape[1], np.float32), weights.shape[1]
+    middle, steps = splat(np.float32(MIDDLE + 0.5), 32), np.empty(runs, np.float32)
+    heaviest = (2**15 - 1) // runs  # so that the weighed sum of all runs fits 32 bits
     for token in claim_jobs(claims, thread, count):
-        for at in range(0, width, 8):
-            values = load(tokens, token * width + at, 8)
-            store(row, at, fma(_gelu(values) if gelu else values, load(factors, at, 8), load(shifts, at, 8)))
-        for run in range(steps.shape[1]):
-            steps[token, run] = largest_scale(row, run * _RUN, _RUN, ROW_LIMITS)
-        for run in range(steps.shape[1]):
-            scale = splat(steps[token, run], 32)
+        for at in range(0, width, LANES):
+            values = load(tokens, token * width + at, LANES)
+            values = _gelu(values) if gelu else values
+            store(row, at, fma(values, load(factors, at, LANES), load(shifts, at, LANES)))
+        for run in range(runs):
+            steps[run] = np.float32(1) / largest_scale(row, run * _RUN, _RUN, ROW_LIMITS)
+        units[token] = unit = steps.max() / np.float32(heaviest - 1)
+        for run in range(runs):
+            weight = np.int32(steps[run] / unit) + 1
+            weights[token, run], steps[run] = weight * WEIGHT, np.float32(1) / (np.float32(weight) * unit)
+        for run in range(runs):
+            scale = splat(steps[run], 32)
             for at in range(run * _RUN, (run + 1) * _RUN, 32):
                 store(levels, token * len(row) + at, to_bytes(fma(load(row, at, 32), scale, middle)))
-            steps[token, run] = np.float32(1) / steps[token, run]
 
 
 @njit(cache=True, nogil=True)
 def _multiply_part(
-    levels: np.ndarray, steps: np.ndarray, panels: np.ndarray, panel_steps: np.ndarray, bias: np.ndarray,
-    outputs: np.ndarray, claims: np.ndarray, thread: int,
+    levels: np.ndarray, weights: np.ndarray, units: np.ndarray, panels: np.ndarray, panel_steps: np.ndarray,
+    bias: np.ndarray, outputs: np.ndarray, claims: np.ndarray, thread: int,
 ) -> None:  # fmt: skip
     """A job is a block of tokens against one panel."""
-    (tokens, runs), width, rows = steps.shape, outputs.shape[1], levels.view(np.int32)
+    (tokens, runs), width, rows = weights.shape, outputs.shape[1], levels.view(np.int32)
     panels_at, run_bytes = np.int64(panels.ctypes.data), panels.strides[1]
     blocks = -(-levels.size // _CACHED_BYTES)
     for job in claim_jobs(claims, thread, blocks * len(panels)):
@@ -158,20 +166,19 @@ def _multiply_part(
         first, end = tokens // 4 * block // blocks * 4, tokens // 4 * (block + 1) // blocks * 4
         lines, ahead = -(-run_bytes // (16 * max(end - first, 4))), panels_at + (panel + 1) * runs * run_bytes
         for token in range(first, end, 4):
-            w = x = y = z = splat(np.float32(0), LANES)
+            w = x = y = z = splat(np.int32(0), LANES)
             for run in range(runs):
                 for _ in range(lines):  # the next panel arrives while this one is used
                     prefetch(ahead)
                     ahead += 64
                 at, start = token * runs + run, (panel * runs + run) * (_WORDS + 1) * LANES
                 a, b, c, d = four_byte_rows(rows, at * _WORDS, runs * _WORDS, panels, start, _WORDS)
-                w = fma(a, splat(item(steps, at), LANES), w)
-                x = fma(b, splat(item(steps, at + runs), LANES), x)
-                y = fma(c, splat(item(steps, at + 2 * runs), LANES), y)
-                z = fma(d, splat(item(steps, at + 3 * runs), LANES), z)
+                w = add(w, weighed(a, splat(item(weights, at), LANES)))
+                x = add(x, weighed(b, splat(item(weights, at + runs), LANES)))
+                y = add(y, weighed(c, splat(item(weights, at + 2 * runs), LANES)))
+                z = add(z, weighed(d, splat(item(weights, at + 3 * runs), LANES)))
             step, added = load(panel_steps, panel * LANES, LANES), load(bias, panel * LANES, LANES)
-            at = token * width + panel * LANES
-            store(outputs, at, fma(w, step, added))
-            store(outputs, at + width, fma(x, step, added))
-            store(outputs, at + 2 * width, fma(y, step, added))
-            store(outputs, at + 3 * width, fma(z, step, added))
+            sums = w, x, y, z
+            for n in range(4):
+                scale = multiply(step, splat(item(units, token + n), LANES))
+                store(outputs, (token + n) * width + panel * LANES, fma(to_floats(sums[n]), scale, added))

@@ -6,7 +6,7 @@ The table is [blocks, centroids, 32]: a centroid's scores against 32 query vecto
 import numpy as np
 from numba import njit, prange
 
-from flint_colbert.kernels.byte_dots import MIDDLE, ROW_LIMITS, four_byte_rows, largest_scale, pack_columns
+from flint_colbert.kernels.byte_dots import MIDDLE, ROW_LIMITS, WEIGHT, four_byte_rows, largest_scale, pack_columns
 from flint_colbert.kernels.cores import share_out
 from flint_colbert.kernels.jobs import claim_jobs
 from flint_colbert.kernels.simd import (
@@ -19,7 +19,9 @@ from flint_colbert.kernels.simd import (
     splat,
     store,
     to_bytes,
+    to_floats,
     total,
+    weighed,
 )
 
 BLOCK = 32  # query vectors in one row of the table
@@ -75,9 +77,10 @@ def _score_some(
             for row in range(group * GROUP, (group + 1) * GROUP, 4):
                 for ahead in range(first_lane * 4 * dim // lanes, (first_lane + LANES) * 4 * dim // lanes, 64):
                     prefetch(rows_at + (row + GROUP) * dim + ahead)
-                products = four_byte_rows(words, row * dim // 4, dim // 4, panels, panel, depth)
+                tallies = four_byte_rows(words, row * dim // 4, dim // 4, panels, panel, depth)
                 for n in range(4):
-                    levels = to_bytes(fma(products[n], slope, intercept))
+                    products = to_floats(weighed(tallies[n], splat(np.int32(WEIGHT), LANES)))
+                    levels = to_bytes(fma(products, slope, intercept))
                     store(table, (block * count + row + n) * BLOCK + lane, levels)
                     peak = maximum(peak, levels)
             store(peaks, (block * groups + group) * BLOCK + lane, peak)
