@@ -25,7 +25,7 @@ from flint_colbert.search.cpu import CpuIndex, CpuSteps
 
 @njit(nogil=True)
 def all_claimed(claims, thread, jobs):
-    return [job for job in claim_jobs(claims, thread, jobs)]  # noqa: C416
+    return [job for job in claim_jobs(claims, thread, jobs, 3)]  # noqa: C416
 
 
 def unit(*shape):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from flint_colbert.kernels.simd import increment, pointer
+from flint_colbert.kernels.simd import increase, pointer
 
 _APART = 16  # counters lie on cache lines of their own
 
@@ -21,21 +21,23 @@ def new_claims(threads: int) -> np.ndarray:
 
 
 @njit(inline="always")
-def claim_jobs(claims: np.ndarray, thread: int, jobs: int) -> Any:
+def claim_jobs(claims: np.ndarray, thread: int, jobs: int, at_once: int) -> Any:
     """The jobs that this thread gets, one by one. Each goes to exactly one of the threads that share `claims`.
 
-    `claims` must be an argument of the kernel, which keeps it alive.
+    A claim stalls the core, so small jobs are taken several `at_once`. `claims` must be an argument of the kernel,
+    which keeps it alive.
     """
-    return _claimed(np.int64(claims.ctypes.data), len(claims), thread, jobs)  # a generator never frees an array
+    address = np.int64(claims.ctypes.data)  # a generator never frees an array that it is given
+    return _claimed(address, len(claims), thread, jobs, at_once)
 
 
 @njit
-def _claimed(claims_at: int, threads: int, thread: int, jobs: int) -> Iterator[int]:
+def _claimed(claims_at: int, threads: int, thread: int, jobs: int, at_once: int) -> Iterator[int]:
     claims = pointer(claims_at, np.int64)
     for turn in range(thread, thread + threads):
         owner = turn % threads
         first, end = jobs * owner // threads, jobs * (owner + 1) // threads
         while first + claims[owner * _APART] < end:
-            job = first + increment(claims, owner * _APART)
-            if job < end:
+            start = first + increase(claims, owner * _APART, at_once)
+            for job in range(start, min(start + at_once, end)):  # noqa: UP028 (Numba has no `yield from`)
                 yield job

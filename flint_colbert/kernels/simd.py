@@ -97,15 +97,15 @@ def item(typing: Any, source: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def increment(typing: Any, source: Any, offset: Any) -> Any:
-    """Add one to an element atomically. Returns what it was."""
+def increase(typing: Any, source: Any, offset: Any, amount: Any) -> Any:
+    """Add to an element atomically. Returns what it was."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = context.get_value_type(source.dtype)
         element = _address(context, builder, source, args[0], args[1], kind)
-        return builder.atomic_rmw("add", element, kind(1), "monotonic")
+        return builder.atomic_rmw("add", element, args[2], "monotonic")
 
-    return source.dtype(source, types.int64), build
+    return source.dtype(source, types.int64, source.dtype), build
 
 
 @intrinsic

@@ -44,7 +44,7 @@ def _attend_part(projected: np.ndarray, masks: np.ndarray, mixed: np.ndarray, cl
     width, scale = -(-tokens // LANES) * LANES, np.float32(np.log2(np.e) / np.sqrt(size))
     queries, keys, values = aligned(width * size), aligned(width * size), aligned(width * size)
     weights, inverses = aligned(width * LANES), aligned(LANES)
-    for job in claim_jobs(claims, thread, texts * heads):
+    for job in claim_jobs(claims, thread, texts * heads, 1):
         text, head = divmod(job, heads)
         _gather(projected, text, head, queries, keys, values)
         for first in range(0, tokens, LANES):

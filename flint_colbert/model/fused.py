@@ -61,7 +61,7 @@ def _normalise_part(
 ) -> None:  # fmt: skip
     """Add `states` to `outputs`, and layer-normalise each row in place."""
     tokens, width = outputs.shape
-    for token in claim_jobs(claims, thread, tokens):
+    for token in claim_jobs(claims, thread, tokens, 8):
         start = token * width
         sums = squares = splat(np.float32(0), LANES)
         for at in range(start, start + width, LANES):

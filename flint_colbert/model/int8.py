@@ -135,7 +135,7 @@ def _round_part(
     (count, width), row, runs = tokens.shape, np.zeros(levels.shape[1], np.float32), weights.shape[1]
     middle, steps = splat(np.float32(MIDDLE + 0.5), 32), np.empty(runs, np.float32)
     heaviest = (2**15 - 1) // runs  # so that the weighed sum of all runs fits 32 bits
-    for token in claim_jobs(claims, thread, count):
+    for token in claim_jobs(claims, thread, count, 4):
         for at in range(0, width, LANES):
             values = load(tokens, token * width + at, LANES)
             values = _gelu(values) if gelu else values
@@ -161,7 +161,7 @@ def _multiply_part(
     (tokens, runs), width, rows = weights.shape, outputs.shape[1], levels.view(np.int32)
     panels_at, run_bytes = np.int64(panels.ctypes.data), panels.strides[1]
     blocks = -(-levels.size // _CACHED_BYTES)
-    for job in claim_jobs(claims, thread, blocks * len(panels)):
+    for job in claim_jobs(claims, thread, blocks * len(panels), 1):
         block, panel = divmod(job, len(panels))
         first, end = tokens // 4 * block // blocks * 4, tokens // 4 * (block + 1) // blocks * 4
         lines, ahead = -(-run_bytes // (16 * max(end - first, 4))), panels_at + (panel + 1) * runs * run_bytes

@@ -69,7 +69,7 @@ def _score_some(
 ) -> None:  # fmt: skip
     (count, dim), groups, lanes = centroids.shape, peaks.shape[1], line.shape[1]
     words, rows_at = centroids.view(np.int32), np.int64(centroids.ctypes.data)
-    for group in claim_jobs(claims, thread, groups):
+    for group in claim_jobs(claims, thread, groups, 8):
         for first_lane in range(0, lanes, LANES):
             (block, lane), panel = divmod(first_lane, BLOCK), first_lane * (dim // 4 + 1)
             slope, intercept = load(line, first_lane, LANES), load(line, lanes + first_lane, LANES)
@@ -116,7 +116,7 @@ def _estimate_some(
     table: np.ndarray, rows: np.ndarray, codes_at: np.ndarray, lengths: np.ndarray, out: np.ndarray,
     claims: np.ndarray, thread: int,
 ) -> None:  # fmt: skip
-    for job in claim_jobs(claims, thread, -(-len(rows) // _ROWS_A_JOB)):
+    for job in claim_jobs(claims, thread, -(-len(rows) // _ROWS_A_JOB), 1):
         _estimate_from(table, rows, codes_at, lengths, out, job * _ROWS_A_JOB)
 
 

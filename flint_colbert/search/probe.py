@@ -90,7 +90,7 @@ def _count_part(
     weights: np.ndarray, ivf: np.ndarray, bounds: np.ndarray, found: np.ndarray, totals: np.ndarray,
     sizes: np.ndarray, tallies: np.ndarray, claims: np.ndarray, thread: int,
 ) -> None:  # fmt: skip
-    for part in claim_jobs(claims, thread, len(sizes)):
+    for part in claim_jobs(claims, thread, len(sizes), 1):
         sizes[part] = _count(weights, ivf, bounds[part : part + 2], found[part], totals[part], tallies[part])
 
 

@@ -66,11 +66,11 @@ def _decompress(stored: Stored, row: int, first: int, count: int, tile: np.ndarr
 
 
 @njit(inline="always")
-def _fetch(stored: Stored, row: int, first: int, end: int) -> None:
-    """Start loading what some of a row's vectors are made from."""
+def _fetch(stored: Stored, row: int, first: int, end: int, packed: int) -> None:
+    """Start loading what some of a row's vectors are made from. A residual takes `packed` bytes."""
     dim, codes = stored.centroids.shape[1], pointer(stored.codes_at[row], np.int32)
     for vector in range(first, min(end, stored.lengths[row])):
-        prefetch(stored.residuals_at[row] + vector * dim // stored.per_byte)
+        prefetch(stored.residuals_at[row] + vector * packed)
         for line in range(0, 2 * dim, 64):
             prefetch(np.int64(stored.centroids.ctypes.data) + 2 * dim * codes[vector] + line)
 
@@ -80,13 +80,13 @@ def _rescore_some(
     query: np.ndarray, rows: np.ndarray, stored: Stored, out: np.ndarray, claims: np.ndarray, thread: int
 ) -> None:
     count, dim = query.shape
-    lanes = -(-count // LANES) * LANES
+    lanes, packed = -(-count // LANES) * LANES, dim // stored.per_byte
     panels = aligned(lanes * dim)  # [lanes / LANES, dim, LANES]
     for lane in range(count):
         for at in range(dim):
             panels[(lane // LANES * dim + at) * LANES + lane % LANES] = query[lane, at]
     tile, inverses, best = aligned(_TILE * dim + _WIDE), aligned(_TILE), aligned(lanes)
-    for n in claim_jobs(claims, thread, len(rows)):
+    for n in claim_jobs(claims, thread, len(rows), 16):
         row, following, later = rows[n], rows[min(n + 1, len(rows) - 1)], rows[min(n + 2, len(rows) - 1)]
         prefetch(np.int64(stored.residuals_at.ctypes.data) + 8 * np.int64(later))
         for line in range(0, 4 * _TILE + 1, 64):
@@ -96,7 +96,7 @@ def _rescore_some(
             some = min(_TILE, length - first)
             _decompress(stored, row, first, some, tile, inverses)
             for vector in range(0, some, 4):
-                _fetch(stored, following, first + vector, first + vector + 4)
+                _fetch(stored, following, first + vector, first + vector + 4, packed)
                 for lane in range(0, lanes, LANES):
                     products = four_float_rows(tile, vector * dim, dim, panels, lane * dim, dim)
                     top = load(best, lane, LANES)
