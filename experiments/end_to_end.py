@@ -22,7 +22,7 @@ from flint_colbert.model.source import locate
 from flint_colbert.search.scorer import Effort
 from flint_colbert.training.distill import distill
 
-K, TOKENS, QUERIES, ROUNDS = 1000, 200, 10, 4
+K, TOKENS, QUERIES, ROUNDS = 1000, 200, 10, 6
 OURS = WORK / "constbert-scifact"
 PAPER = {"ncells": 4, "centroid_score_threshold": 0.4, "ndocs": 4096}
 
