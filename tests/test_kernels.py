@@ -10,12 +10,11 @@ from numba import njit
 from torch.nn.functional import gelu, normalize, pad, scaled_dot_product_attention
 from transformers import BertConfig
 
-from flint_colbert.kernels.cores import cores
 from flint_colbert.kernels.jobs import claim_jobs, new_claims
-from flint_colbert.kernels.simd import LANES
+from flint_colbert.kernels.simd import WIDE
 from flint_colbert.model.attention import attend
 from flint_colbert.model.bert import LeanBert
-from flint_colbert.model.int8 import quantise_linear_layers
+from flint_colbert.model.int8 import apply_packed, quantise_linear_layers, room_for_outputs, room_to_round
 from flint_colbert.plaid.codec import Codec
 from flint_colbert.plaid.files import invert
 from flint_colbert.plaid.packed import Chunk, PackedVectors
@@ -26,6 +25,14 @@ from flint_colbert.search.cpu import CpuIndex, CpuSteps
 @njit(nogil=True)
 def all_claimed(claims, thread, jobs):
     return [job for job in claim_jobs(claims, thread, jobs, 3)]  # noqa: C416
+
+
+@njit(nogil=True)
+def relay(rows, claims, thread):
+    """Each stage counts, slowly, the numbers that the one before has written."""
+    for stage in range(1, len(rows)):
+        for job in claim_jobs(claims, thread, rows.shape[1], 1):
+            rows[stage, job] = np.count_nonzero(rows[stage - 1])
 
 
 def unit(*shape):
@@ -95,6 +102,15 @@ def test_each_job_is_claimed_once_even_if_threads_stay_away(threads, present, jo
     assert sorted(job for some in claimed for job in some) == list(range(jobs))
 
 
+@pytest.mark.parametrize(("threads", "workers"), [(4, 4), (3, 1)])
+def test_a_stage_waits_for_the_jobs_before_it_and_for_no_thread(threads, workers):
+    rows, claims = np.zeros((12, 4000)), new_claims(threads)
+    rows[0] = 1
+    with ThreadPoolExecutor(workers) as pool:
+        list(pool.map(lambda thread: relay(rows, claims, thread), range(threads)))
+    assert (rows[1:] == 4000).all()
+
+
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 20, 7), (33, 256, 96), (300, 900, 40), (5, 3072, 8)])
 @pytest.mark.parametrize("gelu_first", [False, True])
 def test_int8_layers(two_threads, tokens, inputs, outputs, gelu_first):
@@ -111,21 +127,24 @@ def test_int8_layers(two_threads, tokens, inputs, outputs, gelu_first):
     def run(some):
         if not gelu_first:
             return model(some)
-        with cores() as threads:
-            return torch.from_numpy(model[0].apply_to(pad(some, (0, -inputs % LANES)).numpy(), threads, gelu_first))
+        layer, filled = model[0].packed, pad(some, (0, -inputs % WIDE)).numpy()
+        results = room_for_outputs(len(some), layer)
+        apply_packed(layer, filled, gelu_first, room_to_round(len(some), layer), results, new_claims(1), 0)
+        return torch.from_numpy(results[: len(some), :outputs])
 
     assert ((run(given) - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.04
     assert torch.equal(run(given[-1:]), run(given)[-1:])
 
 
 @pytest.mark.parametrize("tokens", [1, 32, 75])
-def test_attention(two_threads, tokens):
+def test_attention(tokens):
     torch.manual_seed(0)
     projected, masks = 2 * torch.randn(2, tokens, 3, 3, 64), torch.zeros(2, tokens)
     masks[1, tokens // 2 + 1 :] = torch.finfo(torch.float32).min
     exact = scaled_dot_product_attention(*projected.permute(2, 0, 3, 1, 4), masks[:, None, None]).transpose(1, 2)
-    with cores() as threads:
-        assert abs(attend(projected.numpy(), masks.numpy(), threads) - exact.numpy()).max() < 1e-3
+    mixed = np.empty(exact.shape, np.float32)
+    attend(projected.view(2 * tokens, -1).numpy(), masks.numpy(), mixed, new_claims(1), 0)
+    assert abs(mixed - exact.numpy()).max() < 1e-3
 
 
 @pytest.mark.parametrize("tokens", [1, 37])
@@ -142,3 +161,5 @@ def test_fused_layers(two_threads, tokens):
     (stepwise,) = model(*given)
     model.fuse()
     assert 0 < (model(*given)[0] - stepwise).abs().max() < 0.05
+    model.encoder.layer[0].output.dense.packed.shifts[0] = np.inf  # a job that raised would leave the rest waiting
+    assert not model(*given)[0].isfinite().any()

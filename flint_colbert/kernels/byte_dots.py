@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from flint_colbert.kernels.float_dots import aligned
 from flint_colbert.kernels.simd import (
     LANES,
+    WIDE,
     add,
     dot4,
     highest,
@@ -29,19 +31,19 @@ WEIGHT = 0x10001  # one, as `simd.weighed` takes it
 
 # The most that a level can be, and the most that the norm of half of them can be. The norms' product fits 16 bits.
 ROW_LIMITS, _COLUMN_LIMITS = (127, 208), (63, 157)
-_SECOND_PAIRS = np.array([0, 0, 1, 1] * 2, np.float32)
+_SECOND_PAIRS = np.array([0, 0, 1, 1] * (WIDE // 4), np.float32)
 _four_tallies = four_rows(dot4)
 
 
 @njit(inline="always")
-def largest_scale(values: np.ndarray, start: int, count: int, limits: tuple[int, int]) -> np.float32:
-    """The most that a run of float32 values can be multiplied by. `count` is a multiple of 8."""
-    largest = sums = splat(np.float32(0), 8)
-    for at in range(start, start + count, 8):
-        some = load(values, at, 8)
+def largest_scale(values: np.ndarray, start: int, count: int, limits: tuple[int, int], lanes: int) -> np.float32:
+    """The most that a run of float32 values can be multiplied by. `lanes`, a constant, divides `count`."""
+    largest = sums = splat(np.float32(0), lanes)
+    for at in range(start, start + count, lanes):
+        some = load(values, at, lanes)
         squares = multiply(some, some)
         largest, sums = maximum(largest, squares), add(sums, squares)
-    second = total(multiply(sums, load(_SECOND_PAIRS, 0, 8)))
+    second = total(multiply(sums, load(_SECOND_PAIRS, 0, lanes)))
     square = max(second, total(sums) - second)
     most, longest = limits[0], limits[1] - 0.5 * np.sqrt(count / 2)  # rounding can lengthen them
     return np.float32(1 / np.sqrt(max(highest(largest) / most**2, square / longest**2, 1e-30)))
@@ -55,13 +57,14 @@ def pack_columns(columns: np.ndarray, run: int) -> tuple[np.ndarray, np.ndarray]
     run cancels its tally against a row of zeros. Columns of zeros fill the last panel.
     """
     runs, words = columns.shape[1] // run, run // 4
-    panels = np.zeros((-(-len(columns) // LANES), runs, words + 1, LANES), np.int32)
-    steps, levels = np.zeros(len(panels) * LANES, np.float32), np.empty(columns.shape[1], np.int8)
+    count = -(-len(columns) // LANES)
+    panels = aligned(count * runs * (words + 1) * LANES).view(np.int32).reshape(count, runs, words + 1, LANES)
+    steps, levels = np.zeros(count * LANES, np.float32), np.empty(columns.shape[1], np.int8)
     packed = levels.view(np.int32)
     for number, column in enumerate(columns):
         scale = np.float32(1e20)
         for start in range(0, len(column), run):
-            scale = min(scale, largest_scale(columns, number * len(column) + start, run, _COLUMN_LIMITS))
+            scale = min(scale, largest_scale(columns, number * len(column) + start, run, _COLUMN_LIMITS, 8))
         for n in range(len(column)):
             levels[n] = np.int32(np.rint(column[n] * scale))
         for part in range(runs):

@@ -1,26 +1,12 @@
 """Dot products of floats: four rows at a time against a panel of `LANES` columns."""
 
-from typing import Any
-
 import numpy as np
 from numba import njit
 
-from flint_colbert.kernels.simd import LANES, fma, splat
+from flint_colbert.kernels.simd import fma
 from flint_colbert.kernels.tiles import four_rows
 
-
-def float_rows(step: int) -> Any:
-    """`four_rows` for floats, from sums of zero."""
-    products = four_rows(fma, step)
-
-    @njit(inline="always")
-    def from_zero(rows: np.ndarray, first: int, stride: int, panels: np.ndarray, start: int, depth: int) -> Any:
-        return products(rows, first, stride, panels, start, depth, splat(np.float32(0), LANES))
-
-    return from_zero
-
-
-four_float_rows = float_rows(1)
+four_float_rows = four_rows(fma)
 
 
 @njit(cache=True, nogil=True)

@@ -27,6 +27,7 @@ _FEATURES = cpu_features()
 _VNNI = bool(_FEATURES & {"avx512vnni", "avxvnni"})
 # 32-bit lanes in two registers. Four rows of them are the eight accumulators that keep two multipliers busy.
 LANES = 32 if "avx512f" in _FEATURES else 16 if _FEATURES & {"avx", "neon"} else 8
+WIDE = 32  # lanes for a long chain of steps: several registers' worth, so that their waits overlap
 
 
 class Vector(types.Type):
@@ -98,14 +99,20 @@ def item(typing: Any, source: Any, offset: Any) -> Any:
 
 @intrinsic
 def increase(typing: Any, source: Any, offset: Any, amount: Any) -> Any:
-    """Add to an element atomically. Returns what it was."""
+    """Add to an element atomically, in order with all other reads and writes. Returns what it was."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = context.get_value_type(source.dtype)
         element = _address(context, builder, source, args[0], args[1], kind)
-        return builder.atomic_rmw("add", element, args[2], "monotonic")
+        return builder.atomic_rmw("add", element, args[2], "seq_cst")
 
     return source.dtype(source, types.int64, source.dtype), build
+
+
+@intrinsic
+def give_way(typing: Any) -> Any:
+    """Let another thread have this core, if one is waiting for it."""
+    return types.int32(), lambda context, builder, signature, args: _call(builder, "sched_yield", _I32)
 
 
 @intrinsic

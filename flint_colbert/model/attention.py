@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import njit
 
-from flint_colbert.kernels.cores import share_out
-from flint_colbert.kernels.float_dots import aligned, float_rows, four_float_rows
+from flint_colbert.kernels.float_dots import aligned, four_float_rows
 from flint_colbert.kernels.jobs import claim_jobs
 from flint_colbert.kernels.simd import (
     LANES,
@@ -22,57 +21,71 @@ from flint_colbert.kernels.simd import (
     splat,
     store,
 )
+from flint_colbert.kernels.tiles import four_rows
 
 _TOKENS_AHEAD = 4
-_four_lanes = float_rows(LANES)
+_four_lanes = four_rows(fma, LANES)
 
 
-def attend(projected: np.ndarray, masks: np.ndarray, threads: int) -> np.ndarray:
-    """projected: contiguous [texts, tokens, 3, heads, size], where `LANES` divides `size`. masks: [texts, tokens].
+@njit(nogil=True, error_model="numpy")
+def attend(projected: np.ndarray, masks: np.ndarray, mixed: np.ndarray, claims: np.ndarray, thread: int) -> None:
+    """Fill `mixed`, [texts, tokens, heads, size], where `LANES` divides `size`.
 
-    The masks are added to the scores. Returns [texts, tokens, heads, size].
+    `projected` holds [texts, tokens, 3, heads, size], and masks [texts, tokens] are added to the scores.
+    Each lane is a query, so a softmax runs down the rows of `weights` and never across a register.
     """
-    mixed = np.empty_like(projected[:, :, 0])
-    share_out(_attend_part, _attend_parts, threads, projected, masks, mixed)
-    return mixed
-
-
-@njit(cache=True, nogil=True)
-def _attend_part(projected: np.ndarray, masks: np.ndarray, mixed: np.ndarray, claims: np.ndarray, thread: int) -> None:
-    """Each lane is a query, so a softmax runs down the rows of `weights` and never across a register."""
-    texts, tokens, _, heads, size = projected.shape
+    texts, tokens, heads, size = mixed.shape
     width, scale = -(-tokens // LANES) * LANES, np.float32(np.log2(np.e) / np.sqrt(size))
     queries, keys, values = aligned(width * size), aligned(width * size), aligned(width * size)
     weights, inverses = aligned(width * LANES), aligned(LANES)
     for job in claim_jobs(claims, thread, texts * heads, 1):
         text, head = divmod(job, heads)
-        _gather(projected, text, head, queries, keys, values)
+        _gather(projected, mixed.shape, text, head, queries, keys, values)
         for first in range(0, tokens, LANES):
-            top = splat(np.float32(-np.inf), LANES)
-            for key in range(0, tokens, 4):
-                products = four_float_rows(keys, key * size, size, queries, first * size, size)
-                for row in range(4):
-                    if key + row < tokens:
-                        mask = splat(item(masks, text * tokens + key + row), LANES)
-                        scores = fma(products[row], splat(scale, LANES), mask)
-                        store(weights, (key + row) * LANES, scores)
-                        top = maximum(top, scores)
+            top = _score(keys, queries, first * size, size, scale, masks[text], weights)
             store(inverses, 0, divide(splat(np.float32(1), LANES), _exponentiate(weights, tokens, top)))
-            for at in range(0, size, LANES):
-                for lane in range(0, min(LANES, tokens - first), 4):
-                    sums = _four_lanes(weights, lane, 1, values, at * tokens, tokens)
-                    for row in range(4):
-                        if first + lane + row < tokens:
-                            place = ((text * tokens + first + lane + row) * heads + head) * size + at
-                            store(mixed, place, multiply(sums[row], splat(item(inverses, lane + row), LANES)))
+            start = ((text * tokens + first) * heads + head) * size
+            _mix(weights, inverses, min(LANES, tokens - first), values, mixed, start)
+
+
+@njit(inline="always")
+def _score(
+    keys: np.ndarray, queries: np.ndarray, start: int, size: int, scale: float, masks: np.ndarray, scores: np.ndarray
+) -> Any:
+    """Fill `scores`, [tokens, LANES], for the panel of queries at `start`. Returns each query's highest."""
+    top = splat(np.float32(-np.inf), LANES)
+    for key in range(0, len(masks), 4):
+        products = four_float_rows(keys, key * size, size, queries, start, size, splat(np.float32(0), LANES))
+        for row in range(4):
+            if key + row < len(masks):
+                scaled = fma(products[row], splat(scale, LANES), splat(item(masks, key + row), LANES))
+                store(scores, (key + row) * LANES, scaled)
+                top = maximum(top, scaled)
+    return top
+
+
+@njit(inline="always")
+def _mix(
+    weights: np.ndarray, inverses: np.ndarray, count: int, values: np.ndarray, mixed: np.ndarray, start: int
+) -> None:
+    """Write the weighted mean of the values for each of `count` queries, the first at `start`."""
+    _, tokens, heads, size = mixed.shape
+    for at in range(0, size, LANES):
+        for lane in range(0, count, 4):
+            sums = _four_lanes(weights, lane, 1, values, at * tokens, tokens, splat(np.float32(0), LANES))
+            for row in range(4):
+                if lane + row < count:
+                    mean = multiply(sums[row], splat(item(inverses, lane + row), LANES))
+                    store(mixed, start + (lane + row) * heads * size + at, mean)
 
 
 @njit(inline="always")
 def _gather(
-    projected: np.ndarray, text: int, head: int, queries: np.ndarray, keys: np.ndarray, values: np.ndarray
-) -> None:
+    projected: np.ndarray, shape: tuple[int, ...], text: int, head: int, queries: np.ndarray, keys: np.ndarray,
+    values: np.ndarray,
+) -> None:  # fmt: skip
     """Copy one head's keys as rows, its queries as panels of tokens, and its values as panels of channels."""
-    _, tokens, _, heads, size = projected.shape
+    _, tokens, heads, size = shape
     apart = heads * size
     for token in range(tokens):
         start = (text * tokens + token) * 3 * apart + head * size
@@ -95,9 +108,3 @@ def _exponentiate(scores: np.ndarray, rows: int, top: Any) -> Any:
         store(scores, at, weights)
         sums = add(sums, weights)
     return sums
-
-
-@njit(cache=True, nogil=True, parallel=True)
-def _attend_parts(projected: np.ndarray, masks: np.ndarray, mixed: np.ndarray, claims: np.ndarray) -> None:
-    for thread in prange(len(claims)):
-        _attend_part(projected, masks, mixed, claims, np.int64(thread))

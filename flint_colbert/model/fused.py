@@ -1,66 +1,98 @@
-"""A BERT's int8 layers, from kernel to kernel. Each product empties the cache, so a call into torch costs dearly."""
+"""A BERT's int8 layers, each as one kernel. A product empties the cache, so a return to Python costs dearly."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numba import njit, prange
-from torch import Tensor, nn
+from torch import Tensor
 
 from flint_colbert.kernels.cores import cores, share_out
 from flint_colbert.kernels.jobs import claim_jobs
-from flint_colbert.kernels.simd import LANES, add, fma, load, multiply, splat, store, total
+from flint_colbert.kernels.simd import LANES, WIDE, add, fma, load, multiply, splat, store, total
 from flint_colbert.model.attention import attend
+from flint_colbert.model.int8 import Packed, Rounded, apply_packed, room_for_outputs, room_to_round
+
+
+class _Norm(NamedTuple):
+    weight: np.ndarray
+    bias: np.ndarray
+    epsilon: float
+
+
+def _norm_of(layer: Any) -> _Norm:
+    return _Norm(layer.weight.numpy(), layer.bias.numpy(), layer.eps)
+
+
+class _Steps(NamedTuple):
+    """What each step of a layer leaves for the next, [tokens, channels]. `states` are also the layer's input."""
+
+    projected: np.ndarray
+    merged: np.ndarray
+    expanded: np.ndarray
+    states: np.ndarray
 
 
 def can_fuse(config: Any) -> bool:
-    sizes = config.hidden_size // config.num_attention_heads, config.intermediate_size
-    return config.hidden_act == "gelu" and not any(size % LANES for size in sizes)
+    head = config.hidden_size // config.num_attention_heads
+    ragged = head % LANES or config.hidden_size % WIDE or config.intermediate_size % WIDE
+    return config.hidden_act == "gelu" and not ragged
 
 
 class FusedLayers:
     """Called with states [texts, tokens, width] and masks [texts, tokens], as each of `layers` would be in turn."""
 
     def __init__(self, layers: Any, heads: int) -> None:
-        self._heads = heads
-        self._layers = [
-            (
-                layer.project.apply_to,
-                _Output(layer.attention["output"]),
-                layer.intermediate["dense"].apply_to,
-                _Output(layer.output),
-            )
-            for layer in layers
-        ]
+        self._heads, self._layers = heads, []
+        for layer in layers:
+            outputs = layer.attention["output"], layer.output
+            linear = layer.project, outputs[0].dense, layer.intermediate["dense"], outputs[1].dense
+            self._layers.append(([one.packed for one in linear], [_norm_of(one.LayerNorm) for one in outputs]))
 
     def __call__(self, given: Tensor, masks: Tensor) -> Tensor:
-        states, added = given.flatten(0, 1).contiguous().numpy(), masks.numpy()
+        added, count, linear = masks.contiguous().numpy(), masks.numel(), self._layers[0][0]
+        steps = _Steps(*(room_for_outputs(count, one) for one in linear))
+        states = torch.from_numpy(steps.states[:count]).view(given.shape).copy_(given)
+        mixed = np.empty_like(states.unflatten(2, (self._heads, -1)).numpy())
+        room = steps, room_to_round(count, *linear), mixed
         with cores() as threads:
-            for project, after_attention, expand, contract in self._layers:
-                mixed = attend(project(states, threads).reshape(*added.shape, 3, self._heads, -1), added, threads)
-                states = after_attention(mixed.reshape(states.shape), states, threads)
-                states = contract(expand(states, threads), states, threads, gelu_first=True)
-        return torch.from_numpy(states).view(given.shape)
-
-
-class _Output:
-    def __init__(self, output: Any) -> None:
-        norm: nn.LayerNorm = output.LayerNorm
-        self._dense, self._norm = output.dense.apply_to, (norm.weight.numpy(), norm.bias.numpy(), norm.eps)
-
-    def __call__(self, inputs: np.ndarray, states: np.ndarray, threads: int, gelu_first: bool = False) -> np.ndarray:
-        outputs: np.ndarray = self._dense(inputs, threads, gelu_first)
-        share_out(_normalise_part, _normalise_parts, threads, outputs, states, *self._norm)
-        return outputs
+            for linear, norms in self._layers:
+                share_out(_layer_part, _layer_parts, threads, *linear, *norms, added, *room)
+        return states
 
 
 @njit(cache=True, nogil=True)
-def _normalise_part(
-    outputs: np.ndarray, states: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float, claims: np.ndarray,
-    thread: int,
+def _layer_part(
+    project: Packed, merge: Packed, expand: Packed, contract: Packed, first_norm: _Norm, last_norm: _Norm,
+    masks: np.ndarray, steps: _Steps, rounded: Rounded, mixed: np.ndarray, claims: np.ndarray, thread: int,
 ) -> None:  # fmt: skip
+    count = masks.size
+    states, merged, plain = steps.states[:count], steps.merged[:count], np.bool_(False)
+    apply_packed(project, states, plain, rounded, steps.projected, claims, thread)
+    attend(steps.projected, masks, mixed, claims, thread)
+    apply_packed(merge, mixed.reshape(count, -1), plain, rounded, steps.merged, claims, thread)
+    _normalise(first_norm, merged, states, claims, thread)
+    apply_packed(expand, merged, plain, rounded, steps.expanded, claims, thread)
+    apply_packed(contract, steps.expanded[:count], not plain, rounded, steps.states, claims, thread)
+    _normalise(last_norm, states, merged, claims, thread)
+
+
+@njit(cache=True, nogil=True, parallel=True)
+def _layer_parts(
+    project: Packed, merge: Packed, expand: Packed, contract: Packed, first_norm: _Norm, last_norm: _Norm,
+    masks: np.ndarray, steps: _Steps, rounded: Rounded, mixed: np.ndarray, claims: np.ndarray,
+) -> None:  # fmt: skip
+    for thread in prange(len(claims)):
+        _layer_part(
+            project, merge, expand, contract, first_norm, last_norm, masks, steps, rounded, mixed, claims,
+            np.int64(thread),
+        )  # fmt: skip
+
+
+@njit(nogil=True, error_model="numpy")
+def _normalise(norm: _Norm, outputs: np.ndarray, states: np.ndarray, claims: np.ndarray, thread: int) -> None:
     """Add `states` to `outputs`, and layer-normalise each row in place."""
-    tokens, width = outputs.shape
+    (tokens, width), (weight, bias, epsilon) = outputs.shape, norm
     for token in claim_jobs(claims, thread, tokens, 8):
         start = token * width
         sums = squares = splat(np.float32(0), LANES)
@@ -76,11 +108,3 @@ def _normalise_part(
         for at in range(0, width, LANES):
             values = multiply(add(load(outputs, start + at, LANES), shift), scale)
             store(outputs, start + at, fma(values, load(weight, at, LANES), load(bias, at, LANES)))
-
-
-@njit(cache=True, nogil=True, parallel=True)
-def _normalise_parts(
-    outputs: np.ndarray, states: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float, claims: np.ndarray
-) -> None:
-    for thread in prange(len(claims)):
-        _normalise_part(outputs, states, weight, bias, epsilon, claims, np.int64(thread))

@@ -45,7 +45,7 @@ def quantise_centroids(centroids: np.ndarray) -> tuple[np.ndarray, float]:
 def _shared_scale(rows: np.ndarray) -> float:
     scale, dim = np.float32(1e6), rows.shape[1]
     for start in range(0, rows.size, dim):
-        scale = min(scale, largest_scale(rows, start, dim, ROW_LIMITS))
+        scale = min(scale, largest_scale(rows, start, dim, ROW_LIMITS, 8))
     return float(scale)
 
 
