@@ -14,7 +14,7 @@ from flint_colbert.errors import FlintError
 from flint_colbert.model.rarity import piece_rarities
 from flint_colbert.model.settings import Settings, Side
 
-_PAD_TO_MULTIPLE = 8
+_PAD_TO_MULTIPLE: dict[Side, int] = {"query": 4, "document": 8}  # documents gain from sharing a width
 _TEXTS_PER_CALL = 256
 
 
@@ -114,7 +114,7 @@ class Tokenizer:
     def _width(self, length: int, side: Side, maxlen: int) -> int:
         if side == "document" and self.settings.pooler == "constbert" and self.settings.mix_padding:
             return self.settings.positions
-        return min(length + -length % _PAD_TO_MULTIPLE, maxlen)
+        return min(length + -length % _PAD_TO_MULTIPLE[side], maxlen)
 
     def _collate(self, rows: list[np.ndarray], side: Side, filled: int, width: int) -> Tokens:
         padded = np.full((len(rows), width), self._pad, np.int64)
