@@ -3,18 +3,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
-from flint_colbert.model.anchor import pick, pick_lazily, pool_anchors
+from flint_colbert.model.anchor import pool_anchors
+from flint_colbert.model.grouping import pick
 from flint_colbert.model.rarity import piece_rarities
+
+
+def greedy(cosines, weights, vectors):
+    picks = []
+    for _ in range(vectors):
+        others = [n for n in range(len(weights)) if n not in picks]
+        picks.append(max(others, key=lambda n: round(float(cosines[[*picks, n]].amax(dim=0) @ weights), 9)))
+    return picks
 
 
 def by_the_definition(tokens, rarities, vectors):
     weights = rarities / (8 * (tokens @ tokens.T - 1)).exp().sum(dim=1) ** 0.75
     apart, rounded = normalize(tokens - 0.7 * tokens.mean(dim=0)).double(), (weights / weights.max() * 1024).ceil()
-    cosines, picks = (apart @ apart.T).fill_diagonal_(1), []
-    for _ in range(vectors):
-        others = [n for n in range(len(tokens)) if n not in picks]
-        picks.append(max(others, key=lambda n: round(float(cosines[[*picks, n]].amax(dim=0) @ rounded.double()), 9)))
-    groups = cosines[picks].argmax(dim=0)
+    cosines = (apart @ apart.T).fill_diagonal_(1)
+    groups = cosines[greedy(cosines, rounded.double(), vectors)].argmax(dim=0)
     merged = torch.stack([balanced(tokens[groups == n], weights[groups == n]) for n in range(vectors)])
     return normalize((torch.eye(vectors) + merged @ merged.T / 8).inverse() @ merged)
 
@@ -26,7 +32,7 @@ def balanced(tokens, weights):
     return normalize(shares @ tokens, dim=0)
 
 
-def test_pooling_is_greedy_facility_location():
+def test_pooling_is_greedy_facility_location(two_threads):
     torch.manual_seed(0)
     texts = [normalize(torch.randn(length, 16), dim=1) for length in (17, 40, 90)]
     rarities = [0.2 + 7 * torch.rand(len(tokens)) for tokens in texts]
@@ -73,9 +79,8 @@ def test_copies_of_one_token_still_give_unit_vectors():
 
 
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
-@given(st.lists(st.integers(9, 50), min_size=1, max_size=4), st.sampled_from([2, 1 << 18]), st.integers(0, 99))
-def test_the_kernel_picks_what_torch_picks_even_among_ties(lengths, levels, seed):
-    shape = (len(lengths), max(lengths), max(lengths))
-    cosines = torch.randint(-levels, levels, shape, generator=torch.manual_seed(seed), dtype=torch.int32)
-    given = cosines, torch.randint(1, min(levels, 1024) + 1, shape[:2], dtype=torch.int32), torch.tensor(lengths)
-    assert pick_lazily(*(tensor.numpy() for tensor in given), 8).tolist() == pick(*given, 8).tolist()
+@given(st.integers(9, 50), st.sampled_from([2, 1 << 18]), st.integers(0, 99))
+def test_lazy_picks_are_the_greedy_ones_and_the_earlier_token_wins_a_tie(length, levels, seed):
+    torch.manual_seed(seed)
+    cosines, weights = torch.randint(-levels, levels, (length, length)), 1 + torch.randint(min(levels, 1024), (length,))
+    assert pick(cosines.int().numpy(), weights.int().numpy(), 8).tolist() == greedy(cosines, weights, 8)
