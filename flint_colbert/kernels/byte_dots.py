@@ -50,6 +50,15 @@ def largest_scale(values: np.ndarray, start: int, count: int, limits: tuple[int,
 
 
 @njit(cache=True, nogil=True)
+def shared_scale(runs: np.ndarray, limits: tuple[int, int], most: float) -> np.float32:
+    """The `largest_scale` that suits every row of `runs`, up to `most`."""
+    scale, count = np.float32(most), runs.shape[1]
+    for start in range(0, runs.size, count):
+        scale = min(scale, largest_scale(runs, start, count, limits, 8))
+    return scale
+
+
+@njit(cache=True, nogil=True)
 def pack_columns(columns: np.ndarray, run: int) -> tuple[np.ndarray, np.ndarray]:
     """Round float32 [columns, values], whose values are multiplied `run` at a time.
 
@@ -62,9 +71,7 @@ def pack_columns(columns: np.ndarray, run: int) -> tuple[np.ndarray, np.ndarray]
     steps, levels = np.zeros(count * LANES, np.float32), np.empty(columns.shape[1], np.int8)
     packed = levels.view(np.int32)
     for number, column in enumerate(columns):
-        scale = np.float32(1e20)
-        for start in range(0, len(column), run):
-            scale = min(scale, largest_scale(columns, number * len(column) + start, run, _COLUMN_LIMITS, 8))
+        scale = shared_scale(columns.reshape(-1, runs, run)[number], _COLUMN_LIMITS, 1e20)
         for n in range(len(column)):
             levels[n] = np.int32(np.rint(column[n] * scale))
         for part in range(runs):

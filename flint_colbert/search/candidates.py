@@ -6,7 +6,7 @@ The table is [blocks, centroids, 32]: a centroid's scores against 32 query vecto
 import numpy as np
 from numba import njit, prange
 
-from flint_colbert.kernels.byte_dots import MIDDLE, ROW_LIMITS, WEIGHT, four_byte_rows, largest_scale, pack_columns
+from flint_colbert.kernels.byte_dots import MIDDLE, ROW_LIMITS, WEIGHT, four_byte_rows, pack_columns, shared_scale
 from flint_colbert.kernels.cores import share_out
 from flint_colbert.kernels.jobs import claim_jobs
 from flint_colbert.kernels.simd import (
@@ -35,18 +35,10 @@ _ROWS_AHEAD, _ROWS_A_JOB = 8, 128
 def quantise_centroids(centroids: np.ndarray) -> tuple[np.ndarray, float]:
     """Centroids as rows for `byte_dots`, padded to whole groups, and the size of one level."""
     centroids = centroids.astype(np.float32)
-    scale = _shared_scale(centroids)
+    scale = shared_scale(centroids, ROW_LIMITS, 1e6)
     levels = np.full((len(centroids) + -len(centroids) % GROUP, centroids.shape[1]), MIDDLE, np.uint8)
     levels[: len(centroids)] = np.rint(centroids * scale) + MIDDLE
     return levels, 1 / scale
-
-
-@njit(cache=True, nogil=True)
-def _shared_scale(rows: np.ndarray) -> float:
-    scale, dim = np.float32(1e6), rows.shape[1]
-    for start in range(0, rows.size, dim):
-        scale = min(scale, largest_scale(rows, start, dim, ROW_LIMITS, 8))
-    return float(scale)
 
 
 @njit(cache=True, nogil=True)
@@ -116,7 +108,7 @@ def _estimate_some(
     table: np.ndarray, rows: np.ndarray, codes_at: np.ndarray, lengths: np.ndarray, out: np.ndarray,
     claims: np.ndarray, thread: int,
 ) -> None:  # fmt: skip
-    for job in claim_jobs(claims, thread, -(-len(rows) // _ROWS_A_JOB), 1):
+    for job in claim_jobs(claims, thread, -(-len(rows) // _ROWS_A_JOB), 1):  # a job for each row is a quarter slower
         _estimate_from(table, rows, codes_at, lengths, out, job * _ROWS_A_JOB)
 
 
