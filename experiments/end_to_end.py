@@ -22,7 +22,7 @@ from flint_colbert.model.source import locate
 from flint_colbert.search.scorer import Effort
 from flint_colbert.training.distill import distill
 
-K, TOKENS, QUERIES, ROUNDS = 1000, 200, 10, 6
+K, TOKENS, QUERIES, ROUNDS = 1000, 200, 10, 12
 OURS = WORK / "constbert-scifact"
 PAPER = {"ncells": 4, "centroid_score_threshold": 0.4, "ndocs": 4096}
 
@@ -83,4 +83,4 @@ if __name__ == "__main__":
     row("model", f"stack, {len(texts)} queries", "median ms", "speed-up", "overlap with its exact top 10")
     for (model, stack), milliseconds in times.items():
         ratio = next(iter(times.values())) / milliseconds
-        row(model, stack, f"{milliseconds:.0f}", f"{ratio:.1f}", overlap(found[model, stack], wanted[model], 10))
+        row(model, stack, f"{milliseconds:.0f}", f"{ratio:.2f}", overlap(found[model, stack], wanted[model], 10))
