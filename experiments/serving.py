@@ -118,7 +118,7 @@ async def ours(path, queries, seconds):
     server = subprocess.Popen(command, env={**os.environ, "FLINT_TOKEN": TOKEN})
     try:
         async with await connected(port, queries[0]) as session:
-            overhead(index, port, queries[:70])
+            await asyncio.to_thread(overhead, index, port, queries[:70])  # the session must see idle links close
             if not seconds:
                 return None
             (answers, rate), (kept, memory) = await asyncio.gather(
