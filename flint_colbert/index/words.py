@@ -14,6 +14,7 @@ import torch
 import xxhash
 
 from flint_colbert.index.shelf import Shelf
+from flint_colbert.model.rarity import idf
 from flint_colbert.plaid.files import read_file, write_file
 
 _importing = threading.Lock()
@@ -59,7 +60,7 @@ def write_words(folder: Path, number: int, shelf: Shelf) -> None:
         parts = tuple(model.scores[name] for name in ("data", "indices", "indptr"))
         matrix = csc_array(parts, shape=(len(passages), len(hashes)))[:, hashes.argsort()]
     holders = np.diff(matrix.indptr)
-    weights = (matrix.data / _rarity(holders, len(passages)).repeat(holders)).astype(np.float32)
+    weights = (matrix.data / idf(holders, len(passages)).repeat(holders)).astype(np.float32)
     rows = np.array([passage.row for passage in passages], np.int32)[matrix.indices]
     write_file(words_path(folder, number), tuple(map(torch.tensor, (np.sort(hashes), matrix.indptr, rows, weights))))
 
@@ -79,7 +80,7 @@ class Words:
             [starts[hashes.searchsorted(asked, side)] for side in ("left", "right")]
             for hashes, starts, _, _ in self._chunks
         ]
-        factors = _rarity(np.diff(spans, axis=1).sum(axis=(0, 1)), self._live) * list(counts.values())
+        factors = idf(np.diff(spans, axis=1).sum(axis=(0, 1)), self._live) * list(counts.values())
         for (_, _, rows, weights), span, first in zip(self._chunks, spans, self._first_rows, strict=False):
             for start, end, factor in zip(*span, factors.astype(np.float32), strict=True):
                 np.add.at(scores[first:], rows[start:end], weights[start:end] * factor)
@@ -88,8 +89,3 @@ class Words:
 
 def _hashes(words: list[str]) -> np.ndarray:
     return np.array([xxhash.xxh3_64_intdigest(word.encode()) for word in words], np.uint64).view(np.int64)
-
-
-def _rarity(holders: np.ndarray, rows: int) -> np.ndarray:
-    """Lucene's IDF, which is bm25s's default."""
-    return np.log1p((rows - holders + 0.5) / (holders + 0.5))

@@ -1,12 +1,26 @@
 """Dot products of floats: four rows at a time against a panel of `LANES` columns."""
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 
-from flint_colbert.kernels.simd import fma
+from flint_colbert.kernels.simd import LANES, fma, splat
 from flint_colbert.kernels.tiles import four_rows
 
-four_float_rows = four_rows(fma)
+
+def float_tile(step: int = 1) -> Any:
+    """`four_rows` for floats, whose sums start at zero."""
+    tile = four_rows(fma, step)
+
+    @njit(inline="always")
+    def products(rows: np.ndarray, first: int, stride: int, panels: np.ndarray, start: int, depth: int) -> Any:
+        return tile(rows, first, stride, panels, start, depth, splat(np.float32(0), LANES))
+
+    return products
+
+
+four_float_rows = float_tile()
 
 
 @njit(cache=True, nogil=True)

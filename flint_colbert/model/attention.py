@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from flint_colbert.kernels.float_dots import aligned, four_float_rows
+from flint_colbert.kernels.float_dots import aligned, float_tile, four_float_rows
 from flint_colbert.kernels.jobs import claim_jobs
 from flint_colbert.kernels.simd import (
     LANES,
@@ -21,10 +21,9 @@ from flint_colbert.kernels.simd import (
     splat,
     store,
 )
-from flint_colbert.kernels.tiles import four_rows
 
 _TOKENS_AHEAD = 4
-_four_lanes = four_rows(fma, LANES)
+_four_lanes = float_tile(LANES)
 
 
 @njit(nogil=True, error_model="numpy")
@@ -55,7 +54,7 @@ def _score(
     """Fill `scores`, [tokens, LANES], for the panel of queries at `start`. Returns each query's highest."""
     top = splat(np.float32(-np.inf), LANES)
     for key in range(0, len(masks), 4):
-        products = four_float_rows(keys, key * size, size, queries, start, size, splat(np.float32(0), LANES))
+        products = four_float_rows(keys, key * size, size, queries, start, size)
         for row in range(4):
             if key + row < len(masks):
                 scaled = fma(products[row], splat(scale, LANES), splat(item(masks, key + row), LANES))
@@ -72,7 +71,7 @@ def _mix(
     _, tokens, heads, size = mixed.shape
     for at in range(0, size, LANES):
         for lane in range(0, count, 4):
-            sums = _four_lanes(weights, lane, 1, values, at * tokens, tokens, splat(np.float32(0), LANES))
+            sums = _four_lanes(weights, lane, 1, values, at * tokens, tokens)
             for row in range(4):
                 if lane + row < count:
                     mean = multiply(sums[row], splat(item(inverses, lane + row), LANES))

@@ -46,9 +46,9 @@ def _group_part(texts: Texts, groups: Groups, claims: np.ndarray, thread: int) -
     for text in claim_jobs(claims, thread, len(texts.lengths), 1):
         products, weights = texts.products[text], texts.weights[text, : texts.lengths[text]]
         cosines = _cosines_apart(products, len(weights), texts.contrast)
-        heads = _nearest(cosines, pick(cosines, _whole(weights), groups.totals.shape[1]))
+        homes = _nearest(cosines, pick(cosines, _whole(weights), groups.totals.shape[1]))
         for group in range(groups.totals.shape[1]):
-            figures = _balance(products, weights, heads, group, texts.balancing, groups.shares[text, group])
+            figures = _balance(products, weights, homes, group, texts.balancing, groups.shares[text, group])
             groups.totals[text, group], groups.lost[text, group] = figures
 
 
@@ -123,17 +123,19 @@ def _nearest(cosines: np.ndarray, picks: np.ndarray) -> np.ndarray:
 
 @njit(nogil=True, error_model="numpy")
 def _balance(
-    products: np.ndarray, weights: np.ndarray, groups: np.ndarray, group: int, rounds: int, shares: np.ndarray
+    products: np.ndarray, weights: np.ndarray, homes: np.ndarray, group: int, rounds: int, shares: np.ndarray
 ) -> tuple[float, float]:
     """Fill one group's `shares`. Returns its weight, and how much of that cancels out before it is balanced."""
-    members = np.flatnonzero(groups == group)
+    members = np.flatnonzero(homes == group)
     served, total = np.empty(len(members)), 0.0
     for token in members:
         shares[token] = weights[token]
         total += weights[token]
-    lost = total - _serve(products, members, shares, served)
-    for _ in range(rounds):
-        length = _serve(products, members, shares, served)
+    length = _serve(products, members, shares, served)
+    lost = total - length
+    for done in range(rounds):
+        if done:
+            length = _serve(products, members, shares, served)
         for n, token in enumerate(members):
             shares[token] = np.sqrt(shares[token] * weights[token] * (1.05 - served[n] / length))
     return total, lost

@@ -1,10 +1,16 @@
-"""How rare each word piece is, read from the vocabulary alone."""
+"""How rare a word is: in a collection, or read from the vocabulary alone."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _COMMONEST = 0.2
 _LETTER_OR_DIGIT = 2.0
+
+
+def idf(holders: np.ndarray, documents: int) -> np.ndarray:
+    """Lucene's IDF, which is bm25s's default, of words that `holders` of the documents have."""
+    return np.log1p((documents - holders + 0.5) / (holders + 0.5))
 
 
 def piece_rarities(vocabulary: dict[str, int], size: int) -> Tensor:

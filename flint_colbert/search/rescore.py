@@ -98,9 +98,7 @@ def _rescore_some(
             for vector in range(0, some, 4):
                 _fetch(stored, following, first + vector, first + vector + 4, packed)
                 for lane in range(0, lanes, LANES):
-                    products = four_float_rows(
-                        tile, vector * dim, dim, panels, lane * dim, dim, splat(np.float32(0), LANES)
-                    )
+                    products = four_float_rows(tile, vector * dim, dim, panels, lane * dim, dim)
                     top = load(best, lane, LANES)
                     for member in range(4):
                         if vector + member < some:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from flint_colbert.model.maxsim import maxsim, stack
+from flint_colbert.model.rarity import idf
 
 _BM25_SHARE = 0.3
 _K1, _B = 1.2, 0.75
@@ -38,8 +39,7 @@ def count_pieces(texts: Sequence[Tensor], vocabulary: int) -> sparse.csr_array:
 
 def rarities(counts: sparse.csr_array) -> Tensor:
     """Each word piece's IDF."""
-    holders = torch.from_numpy((counts > 0).sum(axis=0))
-    return torch.log1p((counts.shape[0] - holders + 0.5) / (holders + 0.5)).float()
+    return torch.from_numpy(idf((counts > 0).sum(axis=0), counts.shape[0])).float()
 
 
 class Lessons:
