@@ -16,7 +16,7 @@ import torch
 
 import flint_colbert as flint
 from flint_colbert.data.dataset import Dataset
-from flint_colbert.evaluation.metrics import score_run
+from flint_colbert.evaluation.metrics import by_query, counted
 from flint_colbert.model.settings import DEFAULT_CHECKPOINT
 
 WORK = Path(os.environ.get("FLINT_WORK", "~/.cache/flint-colbert")).expanduser()
@@ -73,12 +73,16 @@ class CachedStates:
 
 
 def ndcg(judged, scores):
+    return float(ndcg_by_query(judged, scores).mean())
+
+
+def ndcg_by_query(judged, scores):
     """scores: [queries, documents], in the data set's order."""
     ids, (values, rows) = [document.id for document in judged.documents()], scores.topk(11)
     hits = (
         dict(zip([ids[n] for n in some], best, strict=True)) for some, best in zip(rows, values.tolist(), strict=True)
     )
-    return score_run(dict(zip(judged.queries, hits, strict=True)), judged)["nDCG@10"]
+    return by_query(counted(dict(zip(judged.queries, hits, strict=True)), judged), judged.judgments)["nDCG@10"]
 
 
 def interleaved(ways, inputs):

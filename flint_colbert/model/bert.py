@@ -47,14 +47,23 @@ class LeanBert(nn.Module):
         if can_fuse(self._config):
             self._fused = FusedLayers(self.encoder.layer, self._config.num_attention_heads)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor]:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, lasting: Tensor | None = None) -> tuple[Tensor]:
+        """With `lasting`, a mask [tokens], only those go through the upper half of the layers and are returned."""
         tables = self.embeddings
         states = tables.word_embeddings(input_ids) + tables.token_type_embeddings.weight[0]
         states = tables.LayerNorm(states + tables.position_embeddings.weight[: input_ids.shape[1]])
         masks = (1 - attention_mask.to(states.dtype)) * torch.finfo(states.dtype).min
-        for layer in [self._fused] if self._fused else self.encoder.layer:
+        if lasting is None:
+            return (self._run(slice(None), states, masks),)
+        half = len(self.encoder.layer) // 2
+        return (self._run(slice(half, None), self._run(slice(half), states, masks)[:, lasting], masks[:, lasting]),)
+
+    def _run(self, layers: slice, states: Tensor, masks: Tensor) -> Tensor:
+        if self._fused:
+            return self._fused(layers, states, masks)
+        for layer in self.encoder.layer[layers]:
             states = layer(states, masks)
-        return (states,)
+        return states
 
 
 def _norm(config: Any) -> nn.LayerNorm:

@@ -19,6 +19,7 @@ from flint_colbert.model.network import Network, Reading
 from flint_colbert.model.runtime import Runtime, batch_tokens, choose_device, require_precision
 from flint_colbert.model.settings import Budget, Settings, Side
 from flint_colbert.model.source import lasting_name
+from flint_colbert.model.thinning import FEWEST_LEFT
 from flint_colbert.model.tokens import Tokens
 from flint_colbert.model.windows import encode_in_windows
 from flint_colbert.progress import Advance
@@ -131,7 +132,7 @@ class Encoder:
 
     def encode_tokens(self, tokens: Tokens, side: Side) -> list[Tensor]:
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            on_cpu, states = self.device.type == "cpu", self._states(tokens, side)
+            on_cpu, (states, tokens) = self.device.type == "cpu", self._states(tokens, side)
             if on_cpu or side == "query":
                 # BLAS rounds by the shape of the batch, and an anchor pick can turn on the last bit.
                 vectors = [self.network.pool(one[None].float(), tokens.row(n), side)[0] for n, one in enumerate(states)]
@@ -144,16 +145,23 @@ class Encoder:
         network = self.network
 
         def work(tokens: Tokens) -> list[Reading]:
-            states = self._states(tokens, side).float()
-            read = (network.read(one[None], tokens.row(n), side) for n, one in enumerate(states))
+            states, tokens = self._states(tokens, side)
+            read = (network.read(one[None].float(), tokens.row(n), side) for n, one in enumerate(states))
             return [(values.cpu(), weights.cpu()) for values, weights in read]
 
         with torch.no_grad():
             pieces = network.tokenizer.split(check_texts(texts, side))
             return network.map_batches(work, pieces, side, batch_tokens(self.device), advance)
 
-    def _states(self, tokens: Tokens, side: Side) -> Tensor:
-        return self._runtime.steadily(tokens) if side == "query" and self.device.type != "cpu" else self.states(tokens)
+    def _states(self, tokens: Tokens, side: Side) -> tuple[Tensor, Tokens]:
+        """A batch's token states, and its tokens as they are to be pooled."""
+        if side == "document":
+            return self.states(tokens), tokens
+        if self.device.type != "cpu":
+            return self._runtime.steadily(tokens), tokens
+        if self.settings.pooler == "anchor" and tokens.ids.shape[1] > FEWEST_LEFT and self._runtime.thinner:
+            return self._runtime.thinner(tokens)
+        return self.states(tokens), tokens
 
     def _stacked(self, texts: Iterable[str], side: Side) -> Tensor:
         if vectors := self.encode(texts, side):

@@ -40,7 +40,7 @@ def can_fuse(config: Any) -> bool:
 
 
 class FusedLayers:
-    """Called with states [texts, tokens, width] and masks [texts, tokens], as each of `layers` would be in turn."""
+    """Runs `some` of `layers` in turn, on states [texts, tokens, width] and masks [texts, tokens]."""
 
     def __init__(self, layers: Any, heads: int) -> None:
         self._heads, self._layers = heads, []
@@ -49,14 +49,14 @@ class FusedLayers:
             linear = layer.project, outputs[0].dense, layer.intermediate["dense"], outputs[1].dense
             self._layers.append(([one.packed for one in linear], [_norm_of(one.LayerNorm) for one in outputs]))
 
-    def __call__(self, given: Tensor, masks: Tensor) -> Tensor:
+    def __call__(self, some: slice, given: Tensor, masks: Tensor) -> Tensor:
         added, count, linear = masks.contiguous().numpy(), masks.numel(), self._layers[0][0]
         steps = _Steps(*(room_for_outputs(count, one) for one in linear))
         states = torch.from_numpy(steps.states[:count]).view(given.shape).copy_(given)
         mixed = np.empty_like(states.unflatten(2, (self._heads, -1)).numpy())
         room = steps, room_to_round(count, *linear), mixed
         with cores() as threads:
-            for linear, norms in self._layers:
+            for linear, norms in self._layers[some]:
                 share_out(_layer_part, _layer_parts, threads, *linear, *norms, added, *room)
         return states
 

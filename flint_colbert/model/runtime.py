@@ -1,6 +1,6 @@
 """A backbone made ready for inference on one device, at one precision."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from flint_colbert.model.graphs import Graphs
 from flint_colbert.model.int8 import quantise_linear_layers
 from flint_colbert.model.network import Architecture, Network, run_backbone
 from flint_colbert.model.products import pack_linear_layers
+from flint_colbert.model.thinning import Thinner
 from flint_colbert.model.tokens import Tokens
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16", "int8")
@@ -98,6 +99,14 @@ class Runtime:
     def __call__(self, tokens: Tokens) -> Tensor:
         return run_backbone(self._backbone, tokens)
 
+    @cached_property
+    def thinner(self) -> Thinner | None:
+        """For a BERT on a CPU, unless it computes in float32 or its weights do not bear thinning."""
+        if self._device.type != "cpu" or self.precision == "float32" or not isinstance(self._backbone, LeanBert):
+            return None
+        thinner = Thinner(self._network, self._backbone)
+        return thinner if thinner.is_faithful(self._query(_CALIBRATION)) else None
+
     def steadily(self, tokens: Tokens) -> Tensor:
         """The same on a GPU, whose kernels round by the shape of a batch: each width is run in one small shape."""
         count, width = tokens.ids.shape
@@ -122,9 +131,11 @@ class Runtime:
             self._backbone.fuse()
         self.precision = "int8"
 
+    def _query(self, text: str) -> Tokens:
+        tokenizer = self._network.tokenizer
+        return next(tokenizer.batches(tokenizer.split([text]), "query", 1))[1]
+
     @torch.no_grad()
     def _vectors(self, text: str) -> Tensor:
-        tokenizer = self._network.tokenizer
-        _, tokens = next(tokenizer.batches(tokenizer.split([text]), "query", 1))
         with torch.autocast("cpu", enabled=False):
-            return self._network.project(self(tokens), "query")
+            return self._network.project(self(self._query(text)), "query")

@@ -67,9 +67,13 @@ class Tokenizer:
     def head(self, side: Side) -> list[int]:
         return [self._cls, *self._markers[side]]
 
+    def marks(self, side: Side) -> list[int]:
+        """The tokens that are put around a text."""
+        return [*self.head(side), self._sep]
+
     def room(self, side: Side, maxlen: int | None = None) -> int:
         """The word pieces that fit in `maxlen` tokens, or in one window."""
-        return (maxlen or self._window) - len(self.head(side)) - 1
+        return (maxlen or self._window) - len(self.marks(side))
 
     def batches(
         self, texts: Sequence[np.ndarray], side: Side, budget: int, maxlen: int | None = None, mixed: bool = False

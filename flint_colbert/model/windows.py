@@ -16,15 +16,16 @@ _PIECES_AT_ONCE = 1 << 16
 
 
 def encode_in_windows(
-    network: Network, states: Callable[[Tokens], Tensor], texts: list[np.ndarray], side: Side, budget: int
+    network: Network, run: Callable[[Tokens], tuple[Tensor, Tokens]], texts: list[np.ndarray], side: Side, budget: int
 ) -> Iterator[Tensor]:
-    """Yield [vectors, dim] for each of `texts`, which are word pieces. `states` runs the backbone."""
+    """Yield [vectors, dim] for each of `texts`, which are word pieces. `run` runs the backbone."""
     room = network.tokenizer.room(side)
     context = min(_CONTEXT, room // 4)
 
     def read(tokens: Tokens, skip: int) -> list[Reading]:
+        states, tokens = run(tokens)
         counted = Tokens(*(tensor[:, skip:] for tensor in tokens))
-        return [network.read(one[None, skip:].float(), counted.row(n), side) for n, one in enumerate(states(tokens))]
+        return [network.read(one[None, skip:].float(), counted.row(n), side) for n, one in enumerate(states)]
 
     for group in _groups(texts):
         later = [[text[n - context :][:room] for n in range(room, len(text), room - context)] for text in group]
