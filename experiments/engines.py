@@ -24,7 +24,7 @@ class Ours:
         self.scorer = flint.Index.open(job["index"], device=job["device"]).scorer
 
     def settings(self, k):
-        sweep = [(2, 12), (4, 20), (8, 36), (12, 64), (16, 128), (24, 256), (40, 1024), (80, 4096)]
+        sweep = [(2, 12), (4, 20), (6, 28), (8, 36), (12, 64), (16, 128), (24, 256), (40, 1024), (80, 4096)]
         return [DEFAULT, *({"cells": cells, "shortlist": k + more} for cells, more in sweep)]
 
     def search(self, queries, k, setting):
