@@ -10,7 +10,7 @@ from flint_colbert.model.bert import LeanBert
 from flint_colbert.model.network import Network, run_backbone
 from flint_colbert.model.tokens import Tokens
 
-# Chosen on train and dev splits by experiments/precision.py.
+# Chosen on train and dev splits; experiments/precision.py tries other rarities.
 LEAST_RARITY = 1.2  # under it lie punctuation and the vocabulary's 19 commonest pieces
 FEWEST_LEFT = 64  # a query that would be left with fewer tokens keeps them all
 _LEAST_COSINE = 0.95
