@@ -1,11 +1,12 @@
 """Encoding a query and indexing text, against stock ColBERTv2 at the same lengths.
 
-python experiments/encoding_speed.py [--documents N] [--device cuda]
+python experiments/encoding_speed.py [--documents N] [--patience X] [--device cuda]
 """
 
 import argparse
 import contextlib
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -38,28 +39,43 @@ def queries(checkpoint, device):
             row(tokens, name, f"{milliseconds:.2f}", f"{times['stock'] / milliseconds:.1f}")
 
 
-def indexing(checkpoint, count):
+def timed(build, patience=0.0):
+    """Seconds taken, and whether the build finished before its `patience` ran out. Zero waits for ever."""
+
+    def give_up(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, patience)
+    started, finished = time.perf_counter(), False
+    with contextlib.suppress(TimeoutError), contextlib.redirect_stdout(sys.stderr):
+        build()
+        finished = True
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return time.perf_counter() - started, finished
+
+
+def indexing(checkpoint, count, patience):
     texts = [document.text for document in islice(dataset("scifact").documents(), count)]
-    seconds = {}
     with tempfile.TemporaryDirectory() as root, Run().context(RunConfig(root=root, avoid_fork_if_possible=True)):
         stock, pooled = (kind(doc_maxlen=DOC_MAXLEN, nbits=2) for kind in (ColBERTConfig, flint.FlintConfig))
-        for name, build in {
-            "stock ColBERTv2": lambda: Indexer(checkpoint, stock).index("stock", texts),
+        builds = {
             "stock Indexer, FlintConfig": lambda: Indexer(checkpoint, pooled).index("pooled", texts),
             "Index.build": lambda: flint.Index.build(Path(root, "ours"), texts, checkpoint, doc_maxlen=DOC_MAXLEN),
-        }.items():
-            started = time.perf_counter()
-            with contextlib.redirect_stdout(sys.stderr):
-                build()
-            seconds[name] = time.perf_counter() - started
+        }
+        ours = {name: timed(build)[0] for name, build in builds.items()}
+        took, finished = timed(lambda: Indexer(checkpoint, stock).index("stock", texts), patience * max(ours.values()))
+    bound = "" if finished else "over "
     row(f"indexing {len(texts)} documents", "seconds", "against stock")
-    for name, took in seconds.items():
-        row(name, f"{took:.1f}", f"{seconds['stock ColBERTv2'] / took:.1f}")
+    row("stock ColBERTv2", f"{bound}{took:.1f}", "1.0")
+    for name, seconds in ours.items():
+        row(name, f"{seconds:.1f}", f"{bound}{took / seconds:.1f}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--documents", type=int, default=5183, help="how many of SciFact's to index")
+    parser.add_argument("--patience", type=float, default=0, help="stop stock at this many times our slower build")
     parser.add_argument("--checkpoint", default=DEFAULT_CHECKPOINT)
     parser.add_argument("--device", default="cpu")
     given = parser.parse_args()
@@ -69,4 +85,4 @@ if __name__ == "__main__":
     checkpoint = str(locate(given.checkpoint))
     queries(checkpoint, given.device)
     if given.documents:
-        indexing(checkpoint, given.documents)
+        indexing(checkpoint, given.documents, given.patience)
