@@ -101,8 +101,8 @@ class Runtime:
 
     @cached_property
     def thinner(self) -> Thinner | None:
-        """For a BERT on a CPU, unless it computes in float32 or its weights do not bear thinning."""
-        if self._device.type != "cpu" or self.precision == "float32" or not isinstance(self._backbone, LeanBert):
+        """For a BERT, unless it computes in float32 or its weights do not bear thinning."""
+        if self.precision == "float32" or not isinstance(self._backbone, LeanBert):
             return None
         thinner = Thinner(self._network, self._backbone)
         return thinner if thinner.is_faithful(self._query(_CALIBRATION)) else None
@@ -112,8 +112,7 @@ class Runtime:
         count, width = tokens.ids.shape
         rows = max(1, _STEADY_TOKENS // width)
         filled = torch.arange(count + -count % rows, device=self._device).clamp_(max=count - 1)
-        batches = (Tokens(*(tensor[some] for tensor in tokens)) for some in filled.split(rows))
-        return torch.cat([self._small(batch) for batch in batches])[:count]
+        return torch.cat([self._small(tokens.rows(some)) for some in filled.split(rows)])[:count]
 
     def _load(self, precision: str) -> None:
         architecture, dtype = self._network.architecture, getattr(torch, precision)

@@ -25,17 +25,21 @@ class Thinner:
         self._lasts[network.tokenizer.marks("query")] = True  # much attention rests on them
 
     def __call__(self, queries: Tokens) -> tuple[Tensor, Tokens]:
-        lasting = queries.kept & self._lasts[queries.ids]
-        kept = torch.where(lasting.sum(dim=1, keepdim=True) >= FEWEST_LEFT, lasting, queries.kept)
-        states = [self._states(queries.row(n), some) for n, some in enumerate(kept)]
-        return torch.cat(states), queries._replace(kept=kept)
+        lasting = self._lasting(queries)
+        thin = lasting.sum(dim=1) >= FEWEST_LEFT
+        whole = iter(() if thin.all() else run_backbone(self._backbone, queries.rows(~thin)).split(1))
+        states = [self._states(queries.row(n), some) if thin[n] else next(whole) for n, some in enumerate(lasting)]
+        return torch.cat(states), queries._replace(kept=torch.where(thin[:, None], lasting, queries.kept))
 
     def is_faithful(self, trial: Tokens) -> bool:
         """Whether these weights bear it: the tokens of one query that last hardly change."""
-        lasting = (trial.kept & self._lasts[trial.ids])[0]
+        lasting = self._lasting(trial)[0]
         both = run_backbone(self._backbone, trial), self._states(trial, lasting)
         whole, thinned = (self._network.project(states[0, lasting].float(), "query") for states in both)
         return bool((whole * thinned).sum(dim=1).mean() >= _LEAST_COSINE)
+
+    def _lasting(self, queries: Tokens) -> Tensor:
+        return queries.kept & self._lasts[queries.ids]
 
     def _states(self, query: Tokens, lasting: Tensor) -> Tensor:
         (states,) = self._backbone(query.ids, query.attended, lasting)

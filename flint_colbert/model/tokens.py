@@ -29,7 +29,10 @@ class Tokens(NamedTuple):
         return Tokens(*(tensor.to(device) for tensor in self))
 
     def row(self, number: int) -> "Tokens":
-        return Tokens(*(tensor[number : number + 1] for tensor in self))
+        return self.rows(slice(number, number + 1))
+
+    def rows(self, some: Tensor | slice) -> "Tokens":
+        return Tokens(*(tensor[some] for tensor in self))
 
 
 class Tokenizer:
