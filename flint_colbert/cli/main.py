@@ -1,5 +1,6 @@
 """The entry point: every failure that a user can cause ends as one line on stderr."""
 
+import gc
 import os
 import sys
 from typing import Annotated
@@ -65,4 +66,6 @@ def _fail(message: str, status: int) -> int:
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    sys.exit(run())
+    status = run()
+    gc.freeze()  # collecting torch's objects at exit takes a second
+    sys.exit(status)
