@@ -94,6 +94,16 @@ def test_candidates(steps, lanes, lengths, dim):
                 )
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5], ids=["cpu", "cpu, spread", "cpu, spread over more parts"])
+def test_votes_across_many_stretches_of_rows(threads):
+    vectors, query = random_index(300_001, (1, 5), 16, centroids=1000), unit(20, 16)
+    query[:4] = vectors.vectors(300_000)[0]  # the last row, in a run that is not full
+    search = CpuSteps(CpuIndex(vectors), query.numpy(), threads)
+    levels = torch.from_numpy(search.levels)[0, :1000, :20]
+    for cells, most in (3, 1), (3, 2000), (30, 9000), (3, 10**6):
+        assert search.probe(cells, most).tolist() == reference.probed_rows(levels, cells, most, vectors).tolist()
+
+
 @pytest.mark.parametrize(("threads", "present", "jobs"), [(4, 4, 200_001), (3, 1, 10), (5, 5, 2)])
 def test_each_job_is_claimed_once_even_if_threads_stay_away(threads, present, jobs):
     claims = new_claims(threads)

@@ -167,7 +167,7 @@ def multiply(builder: Any, kind: Vector, one: Any, other: Any) -> Any:
 
 
 def _larger(builder: Any, kind: Vector, one: Any, other: Any) -> Any:
-    """Of floats or of unsigned bytes."""
+    """Of floats or of unsigned whole numbers."""
     compare = builder.fcmp_ordered if isinstance(kind.element, types.Float) else builder.icmp_unsigned
     return builder.select(compare(">", one, other), one, other)
 

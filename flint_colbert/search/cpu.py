@@ -56,8 +56,8 @@ class CpuSteps:
 
     def probe(self, cells: int, most: int) -> np.ndarray:
         vectors = self._index.vectors
-        weights = weigh_lists(*self._tables, len(self._query), cells, len(vectors.codec.centroids))
-        return most_voted(weights, *self._index.lists, len(vectors), most, self._threads)
+        lists = weigh_lists(*self._tables, len(self._query), cells, len(vectors.codec.centroids), self._threads)
+        return most_voted(*lists, *self._index.lists, len(vectors), most, self._threads)
 
     def shortlist(self, rows: np.ndarray, count: int) -> np.ndarray:
         table, stored = self.levels, self._index.stored
