@@ -44,6 +44,11 @@ def has_int8(device: torch.device) -> bool:
     return device.type == "cpu" and "avx2" in cpu_features()
 
 
+def _int8_is_fastest(device: torch.device) -> bool:
+    """AMX's tiles multiply bfloat16 at many times the rate of the vector registers that our kernels use."""
+    return has_int8(device) and not torch.cpu.get_capabilities().get("amx_bf16")
+
+
 def require_precision(precision: str, device: torch.device) -> None:
     require_choice("precision", precision, PRECISIONS)
     if precision == "int8" and not has_int8(device):
@@ -77,21 +82,22 @@ def choose_attention(precision: str, tokens: int, device: torch.device) -> str:
 class Runtime:
     """Called with a batch, returns its token states [batch, tokens, width].
 
-    Where there is no half precision, "auto" tries int8, and keeps it if these weights bear it.
+    On x86, "auto" tries int8, and keeps it if these weights bear it.
     """
 
     def __init__(self, network: Network, precision: str, device: torch.device) -> None:
         self._network, self._device = network, device
         architecture = network.architecture
         chosen = choose_precision(precision, architecture, device)
-        self._load("float32" if chosen == "int8" else chosen)
+        on_trial = precision == "auto" and _is_wide(architecture) and _int8_is_fastest(device)
+        self._load("float32" if on_trial or chosen == "int8" else chosen)
         if chosen == "int8":
             self._quantise()
-        elif (precision, chosen) == ("auto", "float32") and _is_wide(architecture) and has_int8(device):
+        elif on_trial:
             exact = self._vectors(_TRIAL)
             self._quantise()
             if not (self._vectors(_TRIAL) * exact).sum(dim=-1).mean() >= _LEAST_INT8_COSINE:
-                self._load("float32")
+                self._load(chosen)
         pack_linear_layers(self._backbone)
         run = partial(run_backbone, self._backbone)
         self._small = Graphs(run, device) if device.type == "cuda" and isinstance(self._backbone, LeanBert) else run
