@@ -1,4 +1,4 @@
-"""Distil a pooler on each collection, with no judgments, and score it by exact MaxSim.
+"""Distil a pooler on each collection, with no judgments, and score it and its teacher by exact MaxSim.
 
 python experiments/distilled.py [DATASET ...] [--pooler constbert] [--minutes N] [--learn-from train] [--splits ...]
 """
@@ -28,11 +28,13 @@ if __name__ == "__main__":
     parser.add_argument("--learn-from", choices=["train"], help="also learn from this split's queries")
     parser.add_argument("--splits", nargs="*", default=["test"])
     given = parser.parse_args()
-    row("data set", "split", "pooler", "nDCG@10")
+    row("data set", "split", "pooler", "nDCG@10", "token-level", "share")
     for name in given.datasets:
         out = WORK / f"{given.pooler}-{name}-{given.learn_from or 'alone'}"
         if not out.exists():
             texts = dataset(name).corpus, given.learn_from and write_queries(name, given.learn_from)
             print(distill(colbertv2(vectors="all"), out, *texts, pooler=given.pooler, minutes=given.minutes))
         for split in given.splits:
-            row(name, split, given.pooler, evaluate(dataset(name, split), colbertv2(out), exact=True)["nDCG@10"])
+            encoders = colbertv2(out), colbertv2(vectors="all")
+            ours, tokens = (evaluate(dataset(name, split), encoder, exact=True)["nDCG@10"] for encoder in encoders)
+            row(name, split, given.pooler, f"{ours:.4f}", f"{tokens:.4f}", f"{ours / tokens:.1%}")

@@ -10,6 +10,7 @@ from flint_colbert import FlintError
 from flint_colbert.model.maxsim import maxsim
 from flint_colbert.training import distill as distillation
 from flint_colbert.training.lessons import Lessons, Text
+from flint_colbert.training.made_up import make_up_queries
 from flint_colbert.training.reading import Reader
 from flint_colbert.training.sparse_maxsim import sparse_maxsim
 from flint_colbert.training.students import LatentStudent, MixerStudent
@@ -37,7 +38,7 @@ def test_the_saved_pooler_computes_what_its_student_did(request, backbone, kind,
     documents, _ = reader.documents(texts, student, [unit(3, tiny.DIM)])
     for side, read in {"query": reader.queries(texts, student), "document": documents}.items():
         for text, found in zip(read, saved.encode(texts, side), strict=True):
-            expected = student(text.features[None].float(), torch.ones(1, len(text.features), dtype=torch.bool), side)
+            expected = student.pooling(side)(text.features[None].float(), torch.ones(1, len(text.features), dtype=bool))
             torch.testing.assert_close(found, expected[0], atol=5e-3, rtol=0)
 
 
@@ -63,6 +64,25 @@ def test_only_a_made_up_query_is_kept_from_the_document_it_was_cut_from():
     sources = [int(query.features) for query in drawn]
     assert scores.argmax(dim=1).tolist() == sources
     assert (~counted).nonzero().tolist() == [[row, source] for row, source in enumerate(sources) if source < 4]
+
+
+def test_the_teacher_favours_a_document_that_is_like_its_best_one():
+    torch.manual_seed(0)
+    vectors, pieces = unit(12, 8, 64), torch.arange(96).view(12, 8)
+    vectors[1, 4:], pieces[1, 4:] = vectors[0, 4:], pieces[0, 4:]  # but none of the half that the query has
+    documents = [Text(torch.tensor(n), vectors[n], pieces[n]) for n in range(12)]
+    query = Text(torch.zeros(1), vectors[0, :4], pieces[0, :4])
+    _, drawn, scores, _ = Lessons([query], [False], documents, 96).draw()
+    (first, second, third), places = scores[0].topk(3)
+    assert [int(drawn[n].features) for n in places[:2]] == [0, 1]
+    assert second - third > 0.25 * (first - second)
+
+
+def test_short_made_up_queries_name_what_a_text_is_about():
+    texts = [f"We tested topic{n} in a trial. The topic{n} group did well, as did aside{n}." for n in range(200)]
+    words = [word for query in make_up_queries(texts, 300) if len(query.split()) < 5 for word in query.split()]
+    topics, asides = (sum(word.startswith(kind) for word in words) for kind in ("topic", "aside"))
+    assert topics + asides == len(words) and topics > 2 * asides > 0
 
 
 def test_nothing_is_saved_from_too_little_or_after_a_collapse(colbert, tmp_path):

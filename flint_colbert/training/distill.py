@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from flint_colbert.data.collection import Documents, read_documents, stream_queries
 from flint_colbert.errors import FlintError, require_choice, require_count
 from flint_colbert.folders import StrPath, require_free
 from flint_colbert.model.encoder import Encoder
 from flint_colbert.model.maxsim import mean_cosine, score_all, stack
+from flint_colbert.model.runtime import choose_precision
 from flint_colbert.model.settings import BUDGETS, Side
 from flint_colbert.progress import note, progress
 from flint_colbert.training.collapse import require_spread
@@ -27,10 +27,10 @@ from flint_colbert.training.sparse_maxsim import sparse_maxsim
 from flint_colbert.training.students import LatentStudent, MixerStudent, Student
 
 _STUDENTS = {"latent": LatentStudent, "constbert": MixerStudent}
-_MOST_DOCUMENTS, _MOST_QUERIES, _QUERIES_A_DOCUMENT, _HELD_OUT = 8000, 12_000, 6, 100
-_TEACHER_TEMPERATURE = 1.6
+_MOST_DOCUMENTS, _MOST_QUERIES, _QUERIES_A_DOCUMENT, _HELD_OUT = 6000, 18_000, 6, 100
+_TEACHER_TEMPERATURE = 2.8
 _STEPS_A_QUERY, _MOST_STEPS = 0.2, 1200  # more fit the made-up queries better, and real ones no better
-_TOKENS_AT_ONCE = 4096
+_TOKENS_AT_ONCE = 3072
 
 
 def distill(
@@ -66,7 +66,8 @@ def distill(
         learned, unseen = (reader.queries(some, student) for some in (asked, held_out))
         started = time.monotonic()
         lessons = Lessons(learned, [query not in given for query in asked], documents, vocabulary)
-        steps = _teach(student, lessons, started + 60 * minutes)
+        dtype = getattr(torch, choose_precision("auto", network.architecture, torch.device("cpu")))
+        steps = _teach(student, lessons, started + 60 * minutes, dtype)
         report = {"documents": len(texts), "queries": len(asked), "steps": steps, "seconds": time.monotonic() - started}
         report |= _agreement(student, unseen, documents, wanted)
         note(
@@ -97,7 +98,7 @@ def _choose_texts(
     return texts, asked[held:], asked[:held], set(given)
 
 
-def _teach(student: Student, lessons: Lessons, deadline: float) -> int:
+def _teach(student: Student, lessons: Lessons, deadline: float, dtype: torch.dtype) -> int:
     """Returns the steps taken. The rate falls to zero at the last step or at the deadline, whichever comes first."""
     sharpness = nn.Parameter(torch.tensor(-0.5))
     rates = [*student.rates(), ([sharpness], 1e-2)]
@@ -111,8 +112,8 @@ def _teach(student: Student, lessons: Lessons, deadline: float) -> int:
                 group["lr"] = rate * min(step / 20, 1 - done)
             queries, documents, wanted, counted = lessons.draw()
             pooled = (
-                stack(_pool(student, queries, "query"), "query"),
-                torch.stack(_pool(student, documents, "document")),
+                stack(_pool(student, queries, "query", dtype), "query"),
+                torch.stack(_pool(student, documents, "document", dtype)),
             )
             scores = sparse_maxsim(*pooled) * sharpness.exp()
             optimizer.zero_grad()
@@ -124,16 +125,17 @@ def _teach(student: Student, lessons: Lessons, deadline: float) -> int:
     return step
 
 
-def _pool(student: Student, texts: list[Text], side: Side) -> list[Tensor]:
-    """The student's vectors for each text, worked out in batches of similar length."""
-    order = sorted(range(len(texts)), key=lambda n: -len(texts[n].features))
+def _pool(student: Student, texts: list[Text], side: Side, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    """The student's vectors for each text, in batches of a few widths: oneDNN compiles a kernel for each shape."""
+    pool, lengths = student.pooling(side), torch.tensor([len(text.features) for text in texts])
+    widths = lengths + -lengths % torch.where(lengths > 32, 64, 8)
     pooled: dict[int, Tensor] = {}
-    while order:
-        longest = len(texts[order[0]].features)
-        batch = [n for n in order[: max(1, _TOKENS_AT_ONCE // longest)] if 1.3 * len(texts[n].features) + 12 >= longest]
-        order, features = order[len(batch) :], [texts[n].features for n in batch]
-        present = torch.arange(longest) < torch.tensor([len(some) for some in features])[:, None]
-        pooled.update(zip(batch, student(pad_sequence(features, batch_first=True).float(), present, side), strict=True))
+    for width in widths.unique().tolist():
+        for batch in (widths == width).nonzero()[:, 0].split(_TOKENS_AT_ONCE // width):
+            features = torch.zeros(len(batch), width, texts[0].features.shape[1], dtype=dtype)
+            for row, n in zip(features, batch.tolist(), strict=True):
+                row[: lengths[n]] = texts[n].features
+            pooled.update(zip(batch.tolist(), pool(features, torch.arange(width) < lengths[batch, None]), strict=True))
     return [pooled[n] for n in range(len(texts))]
 
 

@@ -1,7 +1,8 @@
 """What a student learns from: batches of queries and documents on a few topics, with a teacher's scores.
 
 The teacher blends the checkpoint's MaxSim with BM25 over word pieces. Both count each idea in a query once,
-which ranks long queries better than token-level MaxSim does.
+which ranks long queries better than token-level MaxSim does. It then favours documents that are like its best ones
+(pseudo-relevance feedback), so a student learns which words keep company in this collection.
 
 A made-up query is not scored against the document that it fits best, most likely the one it was cut from. A student
 would learn to recognise the copy, which no real query is.
@@ -14,12 +15,15 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import embedding_bag, normalize
 
 from flint_colbert.model.maxsim import maxsim, stack
 from flint_colbert.model.rarity import idf
 
 _BM25_SHARE = 0.3
+_FEEDBACK, _FEEDBACK_DOCUMENTS, _FEEDBACK_TEMPERATURE = 0.5, 10, 2.0
+_CANDIDATES = 32  # documents among which a query's best are sought
+_TOPIC_WEIGHT = 0.7  # against shared word pieces, in how alike two documents are
 _K1, _B = 1.2, 0.75
 _TOPICS, _DOCUMENTS_A_TOPIC, _QUERIES = 8, 12, 128
 _BACKGROUND = 48  # documents that show each query's usual scores
@@ -49,14 +53,17 @@ class Lessons:
         self._weights = _bm25(count_pieces([document.pieces for document in documents], vocabulary))
         topics = torch.stack([document.vectors.float().mean(dim=0) for document in documents])
         topics = normalize(topics - topics.mean(dim=0))
-        background, closest, usual = torch.randperm(len(documents))[:_BACKGROUND], [], []
+        self._likeness = _likeness(self._weights, topics)
+        background, found, usual = torch.randperm(len(documents))[:_BACKGROUND], [], []
         for some in torch.arange(len(queries)).split(_QUERIES_AT_ONCE):
             lexical = self._lexical(some, torch.arange(len(documents)))
             topical = torch.stack([queries[n].vectors.float().mean(dim=0) for n in some.tolist()]) @ topics.T
-            blend = lexical / _spread(lexical) + topical / _spread(topical)
-            closest.append(blend.topk(min(_DOCUMENTS_A_TOPIC, len(documents))).indices)
+            candidates = _top(lexical / _spread(lexical) + topical / _spread(topical), _CANDIDATES)[1]
             usual.append(torch.stack([_spread(self._semantic(some, background)), _spread(lexical)]))
-        self._closest, self._spreads = torch.cat(closest), torch.cat(usual, dim=1)
+            semantic = torch.cat(list(map(self._semantic, some[:, None], candidates)))
+            found.append(self._feed_back(candidates, _blend(semantic, lexical.gather(1, candidates), usual[-1])))
+        self._spreads = torch.cat(usual, dim=1)
+        self._closest, self._best, self._shares = map(torch.cat, zip(*found, strict=True))
 
     def draw(self) -> tuple[list[Text], list[Text], Tensor, Tensor]:
         """Queries, documents, the scores [queries, documents] in deviations of the usual ones, and which count."""
@@ -64,12 +71,22 @@ class Lessons:
         answered = torch.isin(self._closest[:, 1:6], documents)
         chances = (answered / torch.arange(1, 1 + answered.shape[1])).sum(dim=1) ** 3 + 1e-9
         queries = torch.multinomial(chances, min(_QUERIES, len(chances)))
-        semantic, lexical = self._spreads[:, queries]
-        scores = (1 - _BM25_SHARE) * self._semantic(queries, documents) / semantic
-        scores += _BM25_SHARE * self._lexical(queries, documents) / lexical
+        scores = _blend(
+            self._semantic(queries, documents), self._lexical(queries, documents), self._spreads[:, queries]
+        )
+        scores += (self._likeness[self._best[queries, :, None], documents] * self._shares[queries, :, None]).sum(dim=1)
         copies = self._made_up[queries, None] & (self._closest[queries, :1] == documents)
         texts = [self.queries[n] for n in queries.tolist()], [self.documents[n] for n in documents.tolist()]
         return *texts, scores, ~copies
+
+    def _feed_back(self, candidates: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each query: its closest documents after feedback, those that give it, and how much each gives."""
+        highest, places = _top(scores, _FEEDBACK_DOCUMENTS)
+        best, shares = candidates.gather(1, places), (highest / _FEEDBACK_TEMPERATURE).softmax(dim=1)
+        feedback = embedding_bag(best, self._likeness, per_sample_weights=shares, mode="sum")
+        scale = _FEEDBACK / _spread(feedback)
+        places = _top(scores + scale * feedback.gather(1, candidates), _DOCUMENTS_A_TOPIC)[1]
+        return candidates.gather(1, places), best, scale * shares
 
     def _lexical(self, queries: Tensor, documents: Tensor) -> Tensor:
         return torch.from_numpy((self._asked[queries.numpy()] @ self._weights[documents.numpy()].T).toarray())
@@ -81,6 +98,23 @@ class Lessons:
         stored = stack([self.documents[n].vectors for n in documents.tolist()], "document")
         best = maxsim(torch.cat(vectors).float()[:, None], stored.float())
         return torch.zeros(len(queries), len(documents)).index_add_(0, owners, best)
+
+
+def _blend(semantic: Tensor, lexical: Tensor, spreads: Tensor) -> Tensor:
+    return torch.lerp(semantic / spreads[0], lexical / spreads[1], _BM25_SHARE)
+
+
+def _likeness(weights: sparse.csr_array, topics: Tensor) -> Tensor:
+    """[documents, documents]: how like each one the others are, in deviations. None is counted as like itself."""
+    units = sparse.diags_array(1 / sparse.linalg.norm(weights, axis=1)) @ weights
+    lexical, topical = torch.from_numpy((units @ units.T).toarray()).float(), topics @ topics.T
+    for cosines in (lexical, topical):
+        cosines.fill_diagonal_(0).sub_(cosines.mean(dim=1, keepdim=True)).div_(_spread(cosines))
+    return lexical.add_(topical, alpha=_TOPIC_WEIGHT)
+
+
+def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return scores.topk(min(count, scores.shape[1]))
 
 
 def _spread(scores: Tensor) -> Tensor:

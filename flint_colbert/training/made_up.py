@@ -1,5 +1,6 @@
 """Queries made from a collection's own text, for when a user has none."""
 
+import math
 import random
 import re
 from collections import Counter
@@ -7,39 +8,56 @@ from collections.abc import Sequence
 
 _WORD = re.compile(r"\w[\w'-]*")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+| \| ")
-_LONG_SHARE = 0.06
-_KEYWORD_SHARE = 0.35
+_CHARACTERS = 3000  # of each text
+_LONG_SHARE, _SUBJECT_SHARE = 0.04, 0.55
+_OPENING_WORDS, _OPENING_WEIGHT = 15, 3
+_LONGEST_PHRASE, _GROWTH = 3, 0.55  # the chance that a phrase takes in one more neighbour
+_TINY = 1e-9
 
 
 def make_up_queries(texts: Sequence[str], count: int, seed: int = 0) -> list[str]:
-    """Up to `count` distinct queries in the shapes that people type: keywords, a sentence, a paragraph."""
+    """Up to `count` distinct queries in the shapes that people type: a subject, a sentence, a paragraph."""
     chance = random.Random(seed)
-    split = [[sentence for sentence in _SENTENCE_END.split(text[:3000]) if _WORD.search(sentence)] for text in texts]
-    split = [sentences for sentences in split if sentences]
-    frequency = Counter(word for text in texts for word in set(_WORD.findall(text[:3000].lower())))
-    common = max(2.0, len(texts) / 10)
+    texts = [text[:_CHARACTERS] for text in texts if _WORD.search(text[:_CHARACTERS])]
+    split = [[sentence for sentence in _SENTENCE_END.split(text) if _WORD.search(sentence)] for text in texts]
+    holders = Counter(word for text in texts for word in set(_WORD.findall(text.lower())))
+    rarities = {word: math.log(len(texts) / n) for word, n in holders.items() if n < len(texts) / 4 and _can_name(word)}
     queries: dict[str, None] = {}
-    for attempt in range(3 * count if split else 0):
-        sentences, shape = split[attempt % len(split)], chance.random()
-        # A title or an opening says what a text is about, as queries do.
-        sentence = sentences[0] if chance.random() < 0.3 else chance.choice(sentences)
+    for attempt in range(3 * count if texts else 0):
+        sentences, shape = split[attempt % len(texts)], chance.random()
         if shape < _LONG_SHARE:
             # Mostly about one text, with asides, as a long request is.
             asides = [chance.choice(chance.choice(split)) for _ in range(chance.randint(1, 3))]
             parts = chance.sample(sentences, min(len(sentences), chance.randint(1, 4))) + asides
             query = " ".join(chance.sample(parts, len(parts)))
-        elif shape < _LONG_SHARE + _KEYWORD_SHARE:
-            telling = [word for word in _WORD.findall(sentence) if frequency[word.lower()] < common and len(word) > 2]
-            query = _span(telling, chance.randint(1, 4), chance)
+        elif shape < _LONG_SHARE + _SUBJECT_SHARE:
+            query = _subject(_WORD.findall(texts[attempt % len(texts)].lower()), rarities, chance)
         else:
-            query = _span(sentence.split(), chance.randint(5, 18), chance)
-        if query:
-            queries[query] = None
+            # A title or an opening says what a text is about, as queries do.
+            words = (sentences[0] if chance.random() < 0.3 else chance.choice(sentences)).split()
+            length = chance.randint(5, 18)
+            query = " ".join(words[chance.randint(0, max(0, len(words) - length)) :][:length])
+        queries[query] = None
         if len(queries) == count:
             break
     return list(queries)
 
 
-def _span(words: list[str], length: int, chance: random.Random) -> str:
-    start = chance.randint(0, max(0, len(words) - length))
-    return " ".join(words[start : start + length])
+def _can_name(word: str) -> bool:
+    return len(word) > 2 and word[0].isalpha()
+
+
+def _subject(words: list[str], rarities: dict[str, float], chance: random.Random) -> str:
+    """One to three phrases around words that are rare elsewhere, and that this text repeats or opens with."""
+    repeats = Counter(words)
+    saliences = [repeats[word] * rarities.get(word, 0) ** 2 + _TINY for word in words]
+    weights = [value * (_OPENING_WEIGHT if n < _OPENING_WORDS else 1) for n, value in enumerate(saliences)]
+    chosen: dict[str, None] = {}
+    for first in chance.choices(range(len(words)), weights, k=chance.choices([1, 2, 3], [4, 3, 1])[0]):
+        end = first + 1
+        while end - first < _LONGEST_PHRASE and chance.random() < _GROWTH:
+            before, after = (saliences[n] if 0 <= n < len(words) else 0 for n in (first - 1, end))
+            if max(before, after) > _TINY:
+                first, end = (first - 1, end) if chance.random() < before / (before + after) else (first, end + 1)
+        chosen |= dict.fromkeys(words[first:end])
+    return " ".join(chosen)

@@ -1,8 +1,9 @@
 """Small stand-ins that learn quickly on frozen features, and then become a network's pooler.
 
-A feature is a token state in a narrow basis. Everything a student learns is linear in it, so it can be
-written back, exactly, as weights that read the full state.
+Everything a student learns is linear in the token states, so it can be written back, exactly, as a pooler's weights.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +17,16 @@ from flint_colbert.plaid.kmeans import kmeans
 _SPARE_DIRECTIONS = 62
 _SHARPNESS = 9.0
 _RARITY = 0.5  # logits for each unit of a token's IDF
-_PROBE_RATE, _PROJECTION_RATE, _GAIN_RATE, _MIXER_RATE = 1.5e-3, 7e-5, 1e-2, 3e-4
+_PROBE_RATE, _PROJECTION_RATE, _GAIN_RATE, _MIXER_RATE = 1.5e-3, 1e-4, 1e-2, 3e-4
 _LATENT_SIZE = 1e-5
 _POSITIONS = 250  # as in the published ConstBERT
 
 Sample = dict[Side, tuple[Tensor, Tensor]]  # token states [tokens, width], and each token's IDF
+# From features [batch, tokens, rank] and which are present, to unit vectors [batch, vectors, dim].
+Pooling = Callable[[Tensor, Tensor], Tensor]
 
 
 class Student(nn.Module):
-    """Called with features [batch, tokens, rank] and which are present; returns [batch, vectors, dim]."""
-
-    basis: Tensor  # [width, rank]
-
     def __init__(self, source: Network, vectors: int) -> None:
         super().__init__()
         self.vectors, self._projection = vectors, source.linear.weight.detach().cpu()
@@ -38,22 +37,16 @@ class Student(nn.Module):
     def rates(self) -> list[tuple[list[nn.Parameter], float]]:
         raise NotImplementedError
 
+    def pooling(self, side: Side) -> Pooling:
+        """With the weights as they are now."""
+        raise NotImplementedError
+
     def export(self, source: Network) -> Network:
         raise NotImplementedError
 
-    def _choose_basis(self, covariance: Tensor, *needed: Tensor) -> None:
-        """Span the projection and `needed`, then the directions in which the rest varies most."""
-        first = torch.linalg.qr(torch.cat([self._projection, *needed]).T).Q
-        rest = torch.linalg.svd(first).U[:, first.shape[1] :]
-        spare = rest @ torch.linalg.eigh(rest.T @ covariance @ rest).eigenvectors[:, -_SPARE_DIRECTIONS:]
-        self.basis = torch.cat([first, spare], dim=1)
-        # Steps are taken in whitened coordinates, or the faint directions would hardly move.
-        variances, axes = torch.linalg.eigh(self.basis.T @ covariance @ self.basis)
-        self._whitening = (axes * (variances + 0.02 * variances.mean()).rsqrt()) @ axes.T
-
 
 class LatentStudent(Student):
-    """The latent block with its heads attending alike and its feed-forward layer silent.
+    """The latent block with its heads attending alike, its feed-forward layer silent, and a projection for each side.
 
     Each latent starts as a probe for one cluster of the collection's token vectors, and prefers rare tokens.
     """
@@ -61,66 +54,71 @@ class LatentStudent(Student):
     def __init__(self, source: Network, vectors: int, sample: Sample) -> None:
         super().__init__(source, vectors)
         states = [_standardised(sample[side][0]) for side in SIDES]
-        covariances = [some.T.cov() for some in states]
         rarities = torch.stack([_regress(some, sample[side][1]) for some, side in zip(states, SIDES, strict=True)])
         self._centre = states[1].mean(dim=0)
-        self._choose_basis(sum(covariances, torch.zeros(())) / 2, rarities)
+        self._whitening = _whitening((states[0].T.cov() + states[1].T.cov()) / 2)
         tokens = (states[1] - self._centre) @ self._projection.T
-        self._start = self._projection @ self.basis / tokens.norm(dim=1).mean()
+        self._start = self._projection / tokens.norm(dim=1).mean()
         drawn = torch.multinomial(sample["document"][1].clamp(min=0.01), 500 * vectors, replacement=True)
         clusters = normalize(kmeans(normalize(tokens)[drawn], vectors, 8))
-        self._probes = _SHARPNESS * clusters @ self._start + _RARITY * (rarities @ self.basis)[:, None]
+        self._probes = _SHARPNESS * clusters @ self._start + _RARITY * rarities[:, None]
         # A head has room for only so many independent probes: all of them, at V=32 on BERT-base.
-        room = len(self.basis) // source.settings.heads
-        self._codes = torch.linalg.svd(self._probes.flatten(0, 1)).U[:, :room]
-        rank = self.basis.shape[1]
-        shapes = [(2, vectors, rank), (vectors, rank), (2, 1, rank), (rank,)]  # own, and shared in each way
+        dim, width = self._start.shape
+        self._codes = torch.linalg.svd(self._probes.flatten(0, 1)).U[:, : width // source.settings.heads]
+        shapes = [(2, vectors, width), (vectors, width), (2, 1, width), (width,)]  # own, and shared in each way
         self.moves = nn.ParameterList(torch.zeros(shape) for shape in shapes)
         self.gains = nn.Parameter(torch.zeros(2, 1, 1))
-        self.turn = nn.Parameter(torch.zeros_like(self._start))
+        self.turns = nn.ParameterList([torch.zeros(2, dim, width), torch.zeros(dim, width)])
 
     def features(self, states: Tensor) -> Tensor:
-        return (_standardised(states) - self._centre) @ self.basis
+        return _standardised(states) - self._centre
 
     def rates(self) -> list[tuple[list[nn.Parameter], float]]:
-        return [(list(self.moves), _PROBE_RATE), ([self.turn], _PROJECTION_RATE), ([self.gains], _GAIN_RATE)]
+        return [(list(self.moves), _PROBE_RATE), (list(self.turns), _PROJECTION_RATE), ([self.gains], _GAIN_RATE)]
 
-    def forward(self, features: Tensor, present: Tensor, side: Side) -> Tensor:
-        probes = self._codes.unflatten(0, (2, -1))[SIDES.index(side)] @ self._keys()
-        absent = torch.where(present, 0.0, -torch.inf)[:, None]
-        weights = torch.baddbmm(absent, probes.expand(len(features), -1, -1), features.mT).softmax(dim=-1)
-        return normalize(weights @ features @ self._values().T, dim=-1)
+    def pooling(self, side: Side) -> Pooling:
+        probes, values = self._codes.unflatten(0, (2, -1))[SIDES.index(side)] @ self._keys(), self._values(side)
+
+        def pool(features: Tensor, present: Tensor) -> Tensor:
+            logits = (features @ probes.to(features).T).mT + torch.where(present, 0.0, -torch.inf)[:, None]
+            sums = logits.softmax(dim=-1).to(features) @ features
+            return normalize((sums @ values.to(features).T).float(), dim=-1)
+
+        return pool
 
     def _keys(self) -> Tensor:
-        probes = self._probes * self.gains.exp() + sum(self.moves) @ self._whitening
+        probes = self._probes * self.gains.exp() + sum(self.moves, torch.zeros(())) @ self._whitening
         return self._codes.T @ probes.flatten(0, 1)
 
-    def _values(self) -> Tensor:
-        return self._start + self.turn @ self._whitening
+    def _values(self, side: Side) -> Tensor:
+        values: Tensor = self._start + (self.turns[0][SIDES.index(side)] + self.turns[1]) @ self._whitening
+        return values
 
     @torch.no_grad()
     def export(self, source: Network) -> Network:
         expansion = source.settings.query_expansion if source.settings.attend_to_expansion else 0
-        network = source.with_new_pooler(pooler="latent", vectors=self.vectors, query_expansion=expansion)
-        pooler, (width, _), room = network.pooler, self.basis.shape, self._codes.shape[1]
+        shape = {"vectors": self.vectors, "query_expansion": expansion, "doc_projection": True}
+        network = source.with_new_pooler(pooler="latent", **shape)
+        pooler, width, room = network.pooler, len(self._centre), self._codes.shape[1]
         assert isinstance(pooler, LatentPooler)
-        size, dim = width // pooler.heads, len(self._start)
-        # A latent spells its code twice, with opposite signs, and is so faint that its norm only scales it.
-        # It stands apart from the values where there is room, because the block adds it to the result.
+        size = width // pooler.heads
+        # A latent spells its code twice, with opposite signs. It is so faint that its norm only scales it, and that
+        # it adds nothing to the result.
         latents = torch.zeros(2 * self.vectors, width)
         latents[:, : 2 * room] = _LATENT_SIZE * torch.cat([self._codes, -self._codes], dim=1)
         reading = torch.eye(room) * (size * pooler.latent_norm.eps) ** 0.5 / _LATENT_SIZE
         pooler.query_latents.copy_(latents[: self.vectors])
         pooler.doc_latents.copy_(latents[self.vectors :])
-        for layer in (pooler.ask, pooler.key, pooler.value, pooler.contract, network.linear):
+        for layer in (pooler.ask, pooler.key, pooler.contract, network.linear):
             for weight in layer.parameters():
                 weight.zero_()
         pooler.ask.weight.view(pooler.heads, size, width)[:, :room, :room] = reading
-        pooler.key.weight.view(pooler.heads, size, width)[:, :room] = self._keys() @ self.basis.T
-        values = self._values() @ self.basis.T
-        pooler.value.weight[-dim:], pooler.value.bias[-dim:] = values, -values @ self._centre
+        pooler.key.weight.view(pooler.heads, size, width)[:, :room] = self._keys()
+        nn.init.eye_(pooler.value.weight)
+        pooler.value.bias.copy_(-self._centre)
         nn.init.eye_(pooler.output.weight)
-        nn.init.eye_(network.linear.weight[:, -dim:])
+        network.linear.weight.copy_(self._values("query"))
+        network.get_parameter("doc_linear.weight").copy_(self._values("document"))
         return network
 
 
@@ -129,7 +127,12 @@ class MixerStudent(Student):
 
     def __init__(self, source: Network, vectors: int, sample: Sample) -> None:
         super().__init__(source, vectors)
-        self._choose_basis(sample["document"][0].T.cov())
+        # Its features span the projection, then the directions in which the rest of a state varies most.
+        covariance, first = sample["document"][0].T.cov(), torch.linalg.qr(self._projection.T).Q
+        rest = torch.linalg.svd(first).U[:, first.shape[1] :]
+        spare = rest @ torch.linalg.eigh(rest.T @ covariance @ rest).eigenvectors[:, -_SPARE_DIRECTIONS:]
+        self.basis = torch.cat([first, spare], dim=1)
+        self._whitening = _whitening(self.basis.T @ covariance @ self.basis)
         self._start = self._projection @ self.basis
         self._scale = (sample["document"][0] @ self._projection.T).norm(dim=1).mean()
         positions = min(_POSITIONS, source.architecture.window)
@@ -144,11 +147,16 @@ class MixerStudent(Student):
     def rates(self) -> list[tuple[list[nn.Parameter], float]]:
         return [([self.mix], _MIXER_RATE), ([self.turn], _PROJECTION_RATE)]
 
-    def forward(self, features: Tensor, present: Tensor, side: Side) -> Tensor:
-        if side == "query":
-            return normalize(features @ self._start.T, dim=-1) * present[..., None]
-        features = features[:, : self.mix.shape[1]]
-        return normalize(self.mix[:, : features.shape[1]] @ features @ self._values().T, dim=-1)
+    def pooling(self, side: Side) -> Pooling:
+        values = self._values()
+
+        def pool(features: Tensor, present: Tensor) -> Tensor:
+            if side == "query":
+                return normalize(features.float() @ self._start.T, dim=-1) * present[..., None]
+            features = features[:, : self.mix.shape[1]].float()
+            return normalize(self.mix[:, : features.shape[1]] @ features @ values.T, dim=-1)
+
+        return pool
 
     def _values(self) -> Tensor:
         return self._start + self.turn @ self._whitening * self._scale
@@ -161,6 +169,13 @@ class MixerStudent(Student):
         network.get_parameter("pooler.weight").copy_(self.mix)
         network.get_parameter("doc_linear.weight").copy_(self._values() @ self.basis.T)
         return network
+
+
+def _whitening(covariance: Tensor) -> Tensor:
+    """Steps are taken in whitened coordinates, or the faint directions would hardly move."""
+    variances, axes = torch.linalg.eigh(covariance)
+    whitening: Tensor = (axes * (variances + 0.02 * variances.mean()).rsqrt()) @ axes.T
+    return whitening
 
 
 def _standardised(states: Tensor) -> Tensor:
