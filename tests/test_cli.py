@@ -100,3 +100,9 @@ def test_bad_input_is_one_line_and_changes_nothing(cli, colbert, beir):
 def test_the_demo_shows_both_systems(cli, colbert):
     out = cli("demo", "--checkpoint", colbert, "--passages", 20)
     assert out.count("\n  1 ") == 4 and "20 passages" in out and out.count(" MB") == 2 and out.count(" ms") == 8
+
+
+def test_a_command_exits_quietly_after_triton_is_imported():
+    pytest.importorskip("triton")
+    result = tiny.python("-c", "import triton; from flint_colbert.cli.main import main; main()", "--version")
+    assert (result.returncode, result.stderr) == (0, "")

@@ -67,5 +67,6 @@ def _fail(message: str, status: int) -> int:
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     status = run()
-    gc.freeze()  # collecting torch's objects at exit takes a second
+    if "triton" not in sys.modules:  # whose bindings would report every frozen object as a leak
+        gc.freeze()  # collecting torch's objects at exit takes a second
     sys.exit(status)
