@@ -13,6 +13,7 @@ import time
 from itertools import islice
 from pathlib import Path
 
+import torch
 from colbert import Checkpoint, Indexer
 from colbert.infra import ColBERTConfig, Run, RunConfig
 from common import dataset, interleaved, row
@@ -22,6 +23,7 @@ from flint_colbert.model.settings import DEFAULT_CHECKPOINT
 from flint_colbert.model.source import locate
 
 DOC_MAXLEN = 300
+ON_A_CPU = ["int8", *(["bfloat16"] if torch.cpu.get_capabilities().get("avx512_bf16") else [])]
 
 
 def queries(checkpoint, device):
@@ -31,7 +33,7 @@ def queries(checkpoint, device):
         some = [text for text in all_texts if tokens == 32 or len(text.split()) > tokens][:15]
         stock = Checkpoint(checkpoint, ColBERTConfig(query_maxlen=tokens), verbose=0)
         ways = {"stock": lambda text, stock=stock: stock.queryFromText(text).cpu()}
-        for precision in ("auto", "float32", "int8") if device == "cpu" else ("auto", "float32"):
+        for precision in ["auto", "float32", *(ON_A_CPU if device == "cpu" else [])]:
             ours = flint.Encoder.from_pretrained(checkpoint, query_maxlen=tokens, precision=precision, device=device)
             ways[f"auto ({ours.precision})" if precision == "auto" else precision] = ours.encode_queries
         times = interleaved(ways, [[text] for text in some])

@@ -66,6 +66,14 @@ def test_only_a_made_up_query_is_kept_from_the_document_it_was_cut_from():
     assert (~counted).nonzero().tolist() == [[row, source] for row, source in enumerate(sources) if source < 4]
 
 
+def test_a_users_few_queries_are_drawn_more_often_than_made_up_ones():
+    torch.manual_seed(0)
+    documents = [Text(torch.zeros(1), unit(8, 16), torch.randint(99, (8,))) for _ in range(40)]
+    queries = [Text(torch.tensor(n), unit(5, 16), torch.randint(99, (5,))) for n in range(1000)]
+    lessons = Lessons(queries, [n >= 50 for n in range(1000)], documents, 99)
+    assert sum(int(query.features) < 50 for _ in range(5) for query in lessons.draw()[0]) > 2 * 0.05 * 5 * 128
+
+
 def test_the_teacher_favours_a_document_that_is_like_its_best_one():
     torch.manual_seed(0)
     vectors, pieces = unit(12, 8, 64), torch.arange(96).view(12, 8)

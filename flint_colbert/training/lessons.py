@@ -26,6 +26,7 @@ _CANDIDATES = 32  # documents among which a query's best are sought
 _TOPIC_WEIGHT = 0.7  # against shared word pieces, in how alike two documents are
 _K1, _B = 1.2, 0.75
 _TOPICS, _DOCUMENTS_A_TOPIC, _QUERIES = 8, 12, 128
+_GIVEN_ODDS, _MOST_EMPHASIS = 0.6, 8  # how often a user's queries are drawn, for each made-up one that is
 _BACKGROUND = 48  # documents that show each query's usual scores
 _QUERIES_AT_ONCE = 512
 
@@ -49,6 +50,9 @@ def rarities(counts: sparse.csr_array) -> Tensor:
 class Lessons:
     def __init__(self, queries: list[Text], made_up: list[bool], documents: list[Text], vocabulary: int) -> None:
         self.queries, self.documents, self._made_up = queries, documents, torch.tensor(made_up)
+        weight = _GIVEN_ODDS * self._made_up.sum() / (~self._made_up).sum().clamp(min=1)
+        self._emphasis = torch.where(self._made_up, 1, weight.round().long().clamp(1, _MOST_EMPHASIS))
+        self._tickets = torch.repeat_interleave(self._emphasis)
         self._asked = (count_pieces([query.pieces for query in queries], vocabulary) > 0).astype(np.float32)
         self._weights = _bm25(count_pieces([document.pieces for document in documents], vocabulary))
         topics = torch.stack([document.vectors.float().mean(dim=0) for document in documents])
@@ -67,9 +71,9 @@ class Lessons:
 
     def draw(self) -> tuple[list[Text], list[Text], Tensor, Tensor]:
         """Queries, documents, the scores [queries, documents] in deviations of the usual ones, and which count."""
-        documents = self._closest[torch.randint(len(self.queries), (_TOPICS,))].unique()
+        documents = self._closest[self._tickets[torch.randint(len(self._tickets), (_TOPICS,))]].unique()
         answered = torch.isin(self._closest[:, 1:6], documents)
-        chances = (answered / torch.arange(1, 1 + answered.shape[1])).sum(dim=1) ** 3 + 1e-9
+        chances = self._emphasis * (answered / torch.arange(1, 1 + answered.shape[1])).sum(dim=1) ** 3 + 1e-9
         queries = torch.multinomial(chances, min(_QUERIES, len(chances)))
         scores = _blend(
             self._semantic(queries, documents), self._lexical(queries, documents), self._spreads[:, queries]
