@@ -1,10 +1,13 @@
 """Queries made from a collection's own text, for when a user has none."""
 
-import math
 import random
 import re
 from collections import Counter
 from collections.abc import Sequence
+
+import numpy as np
+
+from flint_colbert.model.rarity import idf
 
 _WORD = re.compile(r"\w[\w'-]*")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+| \| ")
@@ -20,8 +23,8 @@ def make_up_queries(texts: Sequence[str], count: int, seed: int = 0) -> list[str
     chance = random.Random(seed)
     texts = [text[:_CHARACTERS] for text in texts if _WORD.search(text[:_CHARACTERS])]
     split = [[sentence for sentence in _SENTENCE_END.split(text) if _WORD.search(sentence)] for text in texts]
-    holders = Counter(word for text in texts for word in set(_WORD.findall(text.lower())))
-    rarities = {word: math.log(len(texts) / n) for word, n in holders.items() if n < len(texts) / 4 and _can_name(word)}
+    worded = [_WORD.findall(text.lower()) for text in texts]
+    rarities = _name_rarities(worded)
     queries: dict[str, None] = {}
     for attempt in range(3 * count if texts else 0):
         sentences, shape = split[attempt % len(texts)], chance.random()
@@ -31,7 +34,7 @@ def make_up_queries(texts: Sequence[str], count: int, seed: int = 0) -> list[str
             parts = chance.sample(sentences, min(len(sentences), chance.randint(1, 4))) + asides
             query = " ".join(chance.sample(parts, len(parts)))
         elif shape < _LONG_SHARE + _SUBJECT_SHARE:
-            query = _subject(_WORD.findall(texts[attempt % len(texts)].lower()), rarities, chance)
+            query = _subject(worded[attempt % len(texts)], rarities, chance)
         else:
             # A title or an opening says what a text is about, as queries do.
             words = (sentences[0] if chance.random() < 0.3 else chance.choice(sentences)).split()
@@ -43,8 +46,11 @@ def make_up_queries(texts: Sequence[str], count: int, seed: int = 0) -> list[str
     return list(queries)
 
 
-def _can_name(word: str) -> bool:
-    return len(word) > 2 and word[0].isalpha()
+def _name_rarities(worded: list[list[str]]) -> dict[str, float]:
+    """The IDF of each word that could name a subject."""
+    holders = Counter(word for words in worded for word in set(words) if len(word) > 2 and word[0].isalpha())
+    names = {word: count for word, count in holders.items() if count < len(worded) / 4}
+    return dict(zip(names, idf(np.array([*names.values()]), len(worded)).tolist(), strict=True))
 
 
 def _subject(words: list[str], rarities: dict[str, float], chance: random.Random) -> str:
