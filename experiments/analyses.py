@@ -18,7 +18,7 @@ from synthetic import REAL, Corpus
 import flint_colbert as flint
 from flint_colbert.evaluation.evaluate import evaluate
 from flint_colbert.model.anchor import pool_anchors
-from flint_colbert.model.maxsim import maxsim, mean_cosine, score_all
+from flint_colbert.model.maxsim import mean_cosine, ragged_maxsim, score_all
 from flint_colbert.model.settings import BUDGETS, SIDES
 from flint_colbert.training.distill import distill
 
@@ -51,8 +51,7 @@ def recall(searcher, corpus, encoders):
     for name, encoder in encoders.items():
         asked = list(zip(encoder.encode(texts, "query"), answers, strict=True))
         reached[name] = {cells: np.mean([a in probed(searcher, q, cells) for q, a in asked]) for cells in CELLS}
-        lanes, sizes = torch.cat([q for q, _ in asked])[:, None], torch.tensor([len(q) for q, _ in asked])
-        exact = torch.cat([torch.segment_reduce(maxsim(lanes, b), "sum", lengths=sizes) for b in corpus.blocks()], 1)
+        exact = torch.cat([ragged_maxsim([q for q, _ in asked], block) for block in corpus.blocks()], dim=1)
         found[name] = {
             "exact": np.mean([a in best for a, best in zip(answers, exact.topk(1000).indices, strict=True)]),
             "stock PLAID": np.mean([a in searcher.dense_search(q[None], 1000)[0] for q, a in asked]),

@@ -7,7 +7,7 @@ from test_kernels import unit
 
 import flint_colbert as flint
 from flint_colbert import FlintError
-from flint_colbert.model.maxsim import maxsim
+from flint_colbert.model.maxsim import maxsim, ragged_maxsim, stack
 from flint_colbert.training import distill as distillation
 from flint_colbert.training.lessons import Lessons, Text
 from flint_colbert.training.made_up import make_up_queries
@@ -18,10 +18,15 @@ from flint_colbert.training.students import LatentStudent, MixerStudent
 
 def test_sparse_maxsim_has_the_scores_and_gradients_of_maxsim():
     torch.manual_seed(0)
-    inputs, weights = (unit(5, 7, 16).requires_grad_(), unit(19, 4, 16).requires_grad_()), torch.randn(5, 19)
-    sparse, dense = (score(*inputs) for score in (sparse_maxsim, maxsim))
-    torch.testing.assert_close(sparse, dense)
-    torch.testing.assert_close(*(torch.autograd.grad(scores, inputs, weights) for scores in (sparse, dense)))
+    queries = [unit(length, 16).requires_grad_() for length in (7, 1, 40, 7, 3)]
+    documents, weights = unit(19, 4, 16).requires_grad_(), torch.randn(5, 19)
+
+    def with_gradients(scores):
+        return scores, *torch.autograd.grad(scores, [*queries, documents], weights)
+
+    dense = with_gradients(maxsim(stack(queries, "query"), documents))
+    torch.testing.assert_close(with_gradients(sparse_maxsim(stack(queries, "query"), documents)), dense)
+    torch.testing.assert_close(with_gradients(ragged_maxsim(queries, documents, sparse_maxsim)), dense)
 
 
 @pytest.mark.parametrize("backbone", ["colbert", "modern"])

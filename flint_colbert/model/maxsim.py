@@ -1,6 +1,6 @@
 """The score: for each query vector its best dot product with a document vector, summed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -34,6 +34,14 @@ def maxsim(queries: Tensor, documents: Tensor) -> Tensor:
     step = max(1, _PRODUCTS_AT_ONCE // (len(rows) * documents.shape[1]))
     best = (_best(dot_products(some, rows)) for some in documents.split(step))
     return torch.cat([part.unflatten(1, queries.shape[:2]).sum(dim=2) for part in best]).T
+
+
+def ragged_maxsim(
+    queries: Sequence[Tensor], documents: Tensor, score: Callable[[Tensor, Tensor], Tensor] = maxsim
+) -> Tensor:
+    """For queries of any lengths. Each vector is scored as a query of its own, so that no work goes on filling."""
+    best = score(torch.cat(list(queries)).float()[:, None], documents)
+    return torch.segment_reduce(best, "sum", lengths=torch.tensor([len(query) for query in queries]))
 
 
 def score_all(queries: Sequence[Tensor], documents: Sequence[Tensor]) -> Tensor:

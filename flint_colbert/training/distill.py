@@ -14,7 +14,7 @@ from flint_colbert.data.collection import Documents, read_documents, stream_quer
 from flint_colbert.errors import FlintError, require_choice, require_count
 from flint_colbert.folders import StrPath, require_free
 from flint_colbert.model.encoder import Encoder
-from flint_colbert.model.maxsim import mean_cosine, score_all, stack
+from flint_colbert.model.maxsim import mean_cosine, ragged_maxsim, score_all
 from flint_colbert.model.runtime import choose_precision
 from flint_colbert.model.settings import BUDGETS, Side
 from flint_colbert.progress import note, progress
@@ -111,11 +111,8 @@ def _teach(student: Student, lessons: Lessons, deadline: float, dtype: torch.dty
             for group, (_, rate) in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * min(step / 20, 1 - done)
             queries, documents, wanted, counted = lessons.draw()
-            pooled = (
-                stack(_pool(student, queries, "query", dtype), "query"),
-                torch.stack(_pool(student, documents, "document", dtype)),
-            )
-            scores = sparse_maxsim(*pooled) * sharpness.exp()
+            asked, stored = _pool(student, queries, "query", dtype), _pool(student, documents, "document", dtype)
+            scores = ragged_maxsim(asked, torch.stack(stored), sparse_maxsim) * sharpness.exp()
             optimizer.zero_grad()
             divergence(scores, wanted / _TEACHER_TEMPERATURE, counted).backward()
             optimizer.step()

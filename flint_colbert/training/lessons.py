@@ -17,7 +17,7 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
-from flint_colbert.model.maxsim import maxsim, stack
+from flint_colbert.model.maxsim import ragged_maxsim, stack
 from flint_colbert.model.rarity import idf
 
 _BM25_SHARE = 0.3
@@ -96,12 +96,8 @@ class Lessons:
         return torch.from_numpy((self._asked[queries.numpy()] @ self._weights[documents.numpy()].T).toarray())
 
     def _semantic(self, queries: Tensor, documents: Tensor) -> Tensor:
-        # Each query vector is scored as a query of its own, so that no work goes on filling.
-        vectors = [self.queries[n].vectors for n in queries.tolist()]
-        owners = torch.repeat_interleave(torch.tensor([len(some) for some in vectors]))
         stored = stack([self.documents[n].vectors for n in documents.tolist()], "document")
-        best = maxsim(torch.cat(vectors).float()[:, None], stored.float())
-        return torch.zeros(len(queries), len(documents)).index_add_(0, owners, best)
+        return ragged_maxsim([self.queries[n].vectors for n in queries.tolist()], stored.float())
 
 
 def _blend(semantic: Tensor, lexical: Tensor, spreads: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flint_colbert.model.anchor import pool_anchors
 from flint_colbert.model.encoder import Encoder
-from flint_colbert.model.maxsim import maxsim
+from flint_colbert.model.maxsim import ragged_maxsim
 from flint_colbert.model.network import Reading
 from flint_colbert.model.runtime import batch_tokens
 from flint_colbert.model.settings import SIDES, Side
@@ -40,10 +40,9 @@ class Reader:
 
     def documents(self, texts: list[str], student: Student, held_out: list[Tensor]) -> tuple[list[Text], Tensor]:
         """Also the token-level scores of the `held_out` queries, [queries, documents]."""
-        lanes, lengths = torch.cat(held_out)[:, None], torch.tensor([len(query) for query in held_out])
 
         def keep(states: Tensor, reading: Reading, pieces: Tensor) -> tuple[Text, Tensor]:
-            scores = torch.segment_reduce(maxsim(lanes, reading[0][None])[:, 0], "sum", lengths=lengths)
+            scores = ragged_maxsim(held_out, reading[0][None])[:, 0]
             return _text(student, "document", states, reading, pieces), scores
 
         read = self._read(texts, "document", "Encoding documents", keep)

@@ -9,27 +9,28 @@ from torch import Tensor
 
 from flint_colbert.model.products import dot_products
 
-_DOCUMENTS_AT_ONCE = 8
+_DOCUMENTS_AT_ONCE, _LANES_AT_ONCE = 8, 32
 
 
 def sparse_maxsim(queries: Tensor, documents: Tensor) -> Tensor:
     """queries: [q, vectors, dim]; documents: [d, vectors, dim]; returns scores [q, d]."""
-    scores: Tensor = _SparseMaxSim.apply(queries.contiguous(), documents.contiguous())
-    return scores
+    maxima: Tensor = _Maxima.apply(queries.flatten(0, 1).contiguous(), documents.contiguous())
+    return maxima.unflatten(1, queries.shape[:2]).sum(dim=2).T
 
 
-class _SparseMaxSim(torch.autograd.Function):
+class _Maxima(torch.autograd.Function):
+    """Each query vector's best dot product in each document, [documents, lanes]."""
+
     @staticmethod
-    def forward(context: Any, queries: Tensor, documents: Tensor) -> Tensor:
-        queries, documents = queries.detach(), documents.detach()
-        lanes = queries.flatten(0, 1)
+    def forward(context: Any, lanes: Tensor, documents: Tensor) -> Tensor:
+        lanes, documents = lanes.detach(), documents.detach()
         maxima = np.empty((len(documents), len(lanes)), np.float32)
         winners = np.empty(maxima.shape, np.int32)
         for start in range(0, len(documents), _DOCUMENTS_AT_ONCE):
             some = slice(start, start + _DOCUMENTS_AT_ONCE)
             _find_winners(dot_products(documents[some], lanes).numpy(), maxima[some], winners[some])
-        context.kept = queries.numpy(), documents.numpy(), winners.reshape(len(documents), len(queries), -1)
-        return torch.from_numpy(maxima).view(len(documents), len(queries), -1).sum(dim=2).T
+        context.kept = lanes.numpy(), documents.numpy(), winners
+        return torch.from_numpy(maxima)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
@@ -52,16 +53,16 @@ def _find_winners(products: np.ndarray, maxima: np.ndarray, winners: np.ndarray)
 
 @njit(cache=True, nogil=True, fastmath=True)
 def _send_back(
-    gradient: np.ndarray, queries: np.ndarray, documents: np.ndarray, winners: np.ndarray
+    gradient: np.ndarray, lanes: np.ndarray, documents: np.ndarray, winners: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    to_queries, to_documents = np.zeros_like(queries), np.zeros_like(documents)
-    for query in range(len(queries)):
+    to_lanes, to_documents = np.zeros_like(lanes), np.zeros_like(documents)
+    for start in range(0, len(lanes), _LANES_AT_ONCE):
         for document in range(len(documents)):
-            weight = gradient[query, document]
-            for lane, winner in enumerate(winners[document, query]):
-                _add_scaled(to_queries[query, lane], weight, documents[document, winner])
-                _add_scaled(to_documents[document, winner], weight, queries[query, lane])
-    return to_queries, to_documents
+            for lane in range(start, min(start + _LANES_AT_ONCE, len(lanes))):
+                weight, winner = gradient[document, lane], winners[document, lane]
+                _add_scaled(to_lanes[lane], weight, documents[document, winner])
+                _add_scaled(to_documents[document, winner], weight, lanes[lane])
+    return to_lanes, to_documents
 
 
 @njit(cache=True, nogil=True, fastmath=True, inline="always")

@@ -81,8 +81,7 @@ class LatentStudent(Student):
 
         def pool(features: Tensor, present: Tensor) -> Tensor:
             logits = (features @ probes.to(features).T).mT + torch.where(present, 0.0, -torch.inf)[:, None]
-            sums = logits.softmax(dim=-1).to(features) @ features
-            return normalize((sums @ values.to(features).T).float(), dim=-1)
+            return _unit_vectors(logits.softmax(dim=-1).to(features) @ features, values)
 
         return pool
 
@@ -148,15 +147,12 @@ class MixerStudent(Student):
         return [([self.mix], _MIXER_RATE), ([self.turn], _PROJECTION_RATE)]
 
     def pooling(self, side: Side) -> Pooling:
-        values = self._values()
-
-        def pool(features: Tensor, present: Tensor) -> Tensor:
-            if side == "query":
-                return normalize(features.float() @ self._start.T, dim=-1) * present[..., None]
-            features = features[:, : self.mix.shape[1]].float()
-            return normalize(self.mix[:, : features.shape[1]] @ features @ values.T, dim=-1)
-
-        return pool
+        if side == "query":
+            return lambda features, present: _unit_vectors(features, self._start) * present[..., None]
+        values, positions = self._values(), self.mix.shape[1]
+        return lambda features, _: _unit_vectors(
+            self.mix[:, : features.shape[1]].to(features) @ features[:, :positions], values
+        )
 
     def _values(self) -> Tensor:
         return self._start + self.turn @ self._whitening * self._scale
@@ -169,6 +165,10 @@ class MixerStudent(Student):
         network.get_parameter("pooler.weight").copy_(self.mix)
         network.get_parameter("doc_linear.weight").copy_(self._values() @ self.basis.T)
         return network
+
+
+def _unit_vectors(features: Tensor, projection: Tensor) -> Tensor:
+    return normalize((features @ projection.to(features).T).float(), dim=-1)
 
 
 def _whitening(covariance: Tensor) -> Tensor:
