@@ -1,10 +1,13 @@
 """Distil a pooler on each collection, with no judgments, and score it and its teacher by exact MaxSim.
 
 python experiments/distilled.py [DATASET ...] [--pooler constbert] [--minutes N] [--learn-from train] [--splits ...]
+                                [--seeds 0 1 2]
 """
 
 import argparse
 import json
+from functools import cache
+from itertools import product
 
 from common import WORK, colbertv2, dataset, row
 
@@ -20,6 +23,15 @@ def write_queries(name, split):
     return path
 
 
+def ndcg(name, split, encoder):
+    return evaluate(dataset(name, split), encoder, exact=True)["nDCG@10"]
+
+
+@cache
+def token_level(name, split):
+    return ndcg(name, split, colbertv2(vectors="all"))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("datasets", nargs="*", default=["scifact", "nfcorpus", "tomt-books"])
@@ -27,14 +39,15 @@ if __name__ == "__main__":
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--learn-from", choices=["train"], help="also learn from this split's queries")
     parser.add_argument("--splits", nargs="*", default=["test"])
+    parser.add_argument("--seeds", nargs="*", type=int, default=[0])
     given = parser.parse_args()
-    row("data set", "split", "pooler", "nDCG@10", "token-level", "share")
-    for name in given.datasets:
-        out = WORK / f"{given.pooler}-{name}-{given.learn_from or 'alone'}"
+    row("data set", "split", "pooler", "seed", "nDCG@10", "token-level", "share")
+    settings = {"pooler": given.pooler, "minutes": given.minutes}
+    for name, seed in product(given.datasets, given.seeds):
+        out = WORK / f"{given.pooler}-{name}-{given.learn_from or 'alone'}-{given.minutes:g}-{seed}"
         if not out.exists():
             texts = dataset(name).corpus, given.learn_from and write_queries(name, given.learn_from)
-            print(distill(colbertv2(vectors="all"), out, *texts, pooler=given.pooler, minutes=given.minutes))
+            print(distill(colbertv2(vectors="all"), out, *texts, seed=seed, **settings))
         for split in given.splits:
-            encoders = colbertv2(out), colbertv2(vectors="all")
-            ours, tokens = (evaluate(dataset(name, split), encoder, exact=True)["nDCG@10"] for encoder in encoders)
-            row(name, split, given.pooler, f"{ours:.4f}", f"{tokens:.4f}", f"{ours / tokens:.1%}")
+            ours, tokens = ndcg(name, split, colbertv2(out)), token_level(name, split)
+            row(name, split, given.pooler, seed, f"{ours:.4f}", f"{tokens:.4f}", f"{ours / tokens:.1%}")
