@@ -26,13 +26,18 @@ def _least_of_best(tally: np.ndarray, count: int) -> tuple[int, int]:
     return least, room
 
 
-@njit(cache=True, nogil=True)
-def best_positions(values: np.ndarray, count: int, top: int) -> np.ndarray:
-    """Positions, in order, of the `count` largest whole numbers of at most `top`. Earlier ones win ties."""
+@njit(inline="always")
+def _tally(values: np.ndarray, top: int) -> np.ndarray:
     tally = np.zeros(top + 1, np.int32)
     for value in values:
         tally[np.uint32(value)] += 1
-    least, room = _least_of_best(tally, min(count, len(values)))
+    return tally
+
+
+@njit(cache=True, nogil=True)
+def best_positions(values: np.ndarray, count: int, top: int) -> np.ndarray:
+    """Positions, in order, of the `count` largest whole numbers of at most `top`. Earlier ones win ties."""
+    least, room = _least_of_best(_tally(values, top), min(count, len(values)))
     positions, found = np.empty(min(count, len(values)), np.int64), 0
     for position, value in enumerate(values):
         if value >= least and (value > least or room > 0):
@@ -166,10 +171,9 @@ def _best_voted(votes: np.ndarray, tops: np.ndarray, tallies: np.ndarray, most: 
         for member in range(_RUN):
             rows[count] = run * _RUN + member
             count += np.uint64(votes[run, member] >= least)
-    totals, tally = votes.ravel()[rows[:count]], np.zeros(MOST_VOTES + 1, np.int32)
-    for total in totals:
-        tally[total] += 1
-    return rows[_reaching(totals, _least_of_best(tally, min(most, len(totals)))[0])].view(np.int32)
+    totals = votes.ravel()[rows[:count]]
+    least = _least_of_best(_tally(totals, MOST_VOTES), min(most, len(totals)))[0]
+    return rows[_reaching(totals, least)].view(np.int32)
 
 
 @njit(inline="always")
