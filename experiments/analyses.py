@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from colbert import Searcher
 from colbert.infra import ColBERTConfig
-from common import WORK, colbertv2, data, dataset, interleaved, ndcg, row
+from common import WORK, colbertv2, data, dataset, exact_ndcg, interleaved, ndcg, row
 from matplotlib import pyplot
 from synthetic import REAL, Corpus
 
 import flint_colbert as flint
-from flint_colbert.evaluation.evaluate import evaluate
 from flint_colbert.model.anchor import pool_anchors
 from flint_colbert.model.maxsim import mean_cosine, ragged_maxsim, score_all
 from flint_colbert.model.settings import BUDGETS, SIDES
@@ -85,7 +84,7 @@ def on_long_queries(vectors):
         asked, train = WORK / "long-queries.tsv", dataset("tomt-books", "train", most=500)
         asked.write_text("".join(f"{key}\t{text}\n" for key, text in train.queries.items()))
         distill(colbertv2(vectors="all"), out, data("tomt-books"), asked, vectors=vectors, minutes=2)
-    return evaluate(dataset("tomt-books"), colbertv2(out), exact=True)["nDCG@10"]
+    return exact_ndcg("tomt-books", colbertv2(out))
 
 
 def plot(results, path):

@@ -16,6 +16,7 @@ import torch
 
 import flint_colbert as flint
 from flint_colbert.data.dataset import Dataset
+from flint_colbert.evaluation.evaluate import evaluate
 from flint_colbert.evaluation.metrics import by_query, counted
 from flint_colbert.model.settings import DEFAULT_CHECKPOINT
 
@@ -70,6 +71,10 @@ class CachedStates:
                     self.database.execute("INSERT OR IGNORE INTO states VALUES (?, ?)", (keys[n], *found[n]))
         joined = torch.frombuffer(bytearray().join(row[0] for row in found), dtype=self.dtype)
         return joined.view(*tokens.ids.shape, -1)
+
+
+def exact_ndcg(name, encoder, split="test"):
+    return evaluate(dataset(name, split), encoder, exact=True)["nDCG@10"]
 
 
 def ndcg(judged, scores):

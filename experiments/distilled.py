@@ -9,9 +9,8 @@ import json
 from functools import cache
 from itertools import product
 
-from common import WORK, colbertv2, dataset, row
+from common import WORK, colbertv2, dataset, exact_ndcg, row
 
-from flint_colbert.evaluation.evaluate import evaluate
 from flint_colbert.training.distill import distill
 
 
@@ -23,13 +22,9 @@ def write_queries(name, split):
     return path
 
 
-def ndcg(name, split, encoder):
-    return evaluate(dataset(name, split), encoder, exact=True)["nDCG@10"]
-
-
 @cache
 def token_level(name, split):
-    return ndcg(name, split, colbertv2(vectors="all"))
+    return exact_ndcg(name, colbertv2(vectors="all"), split)
 
 
 if __name__ == "__main__":
@@ -49,5 +44,5 @@ if __name__ == "__main__":
             texts = dataset(name).corpus, given.learn_from and write_queries(name, given.learn_from)
             print(distill(colbertv2(vectors="all"), out, *texts, seed=seed, **settings))
         for split in given.splits:
-            ours, tokens = ndcg(name, split, colbertv2(out)), token_level(name, split)
+            ours, tokens = exact_ndcg(name, colbertv2(out), split), token_level(name, split)
             row(name, split, given.pooler, seed, f"{ours:.4f}", f"{tokens:.4f}", f"{ours / tokens:.1%}")

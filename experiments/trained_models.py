@@ -10,11 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from common import WORK, data, dataset, row
+from common import WORK, data, exact_ndcg, row
 from transformers import AutoModel, AutoTokenizer
 
 import flint_colbert as flint
-from flint_colbert.evaluation.evaluate import evaluate
 from flint_colbert.training.recipe import Recipe
 from flint_colbert.training.start import starting_network
 from flint_colbert.training.train import train
@@ -67,7 +66,7 @@ def ndcg(network, precision):
     """By exact MaxSim, with documents cut where they were in training."""
     network.configure(replace(network.settings, doc_maxlen=MINILM.doc_maxlen))
     encoder = flint.Encoder(network, precision=precision)
-    return [evaluate(dataset(name), encoder, exact=True)["nDCG@10"] for name in ("scifact", "nfcorpus")]
+    return [exact_ndcg(name, encoder) for name in ("scifact", "nfcorpus")]
 
 
 if __name__ == "__main__":
