@@ -40,7 +40,7 @@ def ragged_maxsim(
     queries: Sequence[Tensor], documents: Tensor, score: Callable[[Tensor, Tensor], Tensor] = maxsim
 ) -> Tensor:
     """For queries of any lengths. Each vector is scored as a query of its own, so that no work goes on filling."""
-    best = score(torch.cat(list(queries)).float()[:, None], documents)
+    best = score(torch.cat(list(queries)).to(documents.dtype)[:, None], documents).float()
     return torch.segment_reduce(best, "sum", lengths=torch.tensor([len(query) for query in queries]))
 
 

@@ -58,15 +58,15 @@ def distill(
     network, vocabulary = teacher.network, teacher.network.architecture.config.vocab_size
     if network.settings.pooler != "tokens":
         raise FlintError('the teacher must be a ColBERT checkpoint, loaded with vectors="all"')
+    dtype = getattr(torch, choose_precision("auto", network.architecture, torch.device("cpu")))
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        reader = Reader(teacher, unpooled_queries=pooler == "constbert")
+        reader = Reader(teacher, unpooled_queries=pooler == "constbert", dtype=dtype)
         student = _STUDENTS[pooler](network, vectors, reader.sample({"query": asked, "document": texts}, vocabulary))
         documents, wanted = reader.documents(texts, student, teacher.encode(held_out, "query"))
         learned, unseen = (reader.queries(some, student) for some in (asked, held_out))
         started = time.monotonic()
         lessons = Lessons(learned, [query not in given for query in asked], documents, vocabulary)
-        dtype = getattr(torch, choose_precision("auto", network.architecture, torch.device("cpu")))
         steps = _teach(student, lessons, started + 60 * minutes, dtype)
         report = {"documents": len(texts), "queries": len(asked), "steps": steps, "seconds": time.monotonic() - started}
         report |= _agreement(student, unseen, documents, wanted)
@@ -124,7 +124,9 @@ def _teach(student: Student, lessons: Lessons, deadline: float, dtype: torch.dty
 
 def _pool(student: Student, texts: list[Text], side: Side, dtype: torch.dtype = torch.float32) -> list[Tensor]:
     """The student's vectors for each text, in batches of a few widths: oneDNN compiles a kernel for each shape."""
-    pool, lengths = student.pooling(side), torch.tensor([len(text.features) for text in texts])
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        pool = student.pooling(side)
+    lengths = torch.tensor([len(text.features) for text in texts])
     widths = lengths + -lengths % torch.where(lengths > 32, 64, 8)
     pooled: dict[int, Tensor] = {}
     for width in widths.unique().tolist():

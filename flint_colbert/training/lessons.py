@@ -51,8 +51,7 @@ class Lessons:
     def __init__(self, queries: list[Text], made_up: list[bool], documents: list[Text], vocabulary: int) -> None:
         self.queries, self.documents, self._made_up = queries, documents, torch.tensor(made_up)
         weight = _GIVEN_ODDS * self._made_up.sum() / (~self._made_up).sum().clamp(min=1)
-        self._emphasis = torch.where(self._made_up, 1, weight.round().long().clamp(1, _MOST_EMPHASIS))
-        self._tickets = torch.repeat_interleave(self._emphasis)
+        self._emphasis = torch.where(self._made_up, 1, weight.clamp(1, _MOST_EMPHASIS))
         self._asked = (count_pieces([query.pieces for query in queries], vocabulary) > 0).astype(np.float32)
         self._weights = _bm25(count_pieces([document.pieces for document in documents], vocabulary))
         topics = torch.stack([document.vectors.float().mean(dim=0) for document in documents])
@@ -71,7 +70,7 @@ class Lessons:
 
     def draw(self) -> tuple[list[Text], list[Text], Tensor, Tensor]:
         """Queries, documents, the scores [queries, documents] in deviations of the usual ones, and which count."""
-        documents = self._closest[self._tickets[torch.randint(len(self._tickets), (_TOPICS,))]].unique()
+        documents = self._closest[torch.multinomial(self._emphasis, _TOPICS, replacement=True)].unique()
         answered = torch.isin(self._closest[:, 1:6], documents)
         chances = self._emphasis * (answered / torch.arange(1, 1 + answered.shape[1])).sum(dim=1) ** 3 + 1e-9
         queries = torch.multinomial(chances, min(_QUERIES, len(chances)))
@@ -97,7 +96,8 @@ class Lessons:
 
     def _semantic(self, queries: Tensor, documents: Tensor) -> Tensor:
         stored = stack([self.documents[n].vectors for n in documents.tolist()], "document")
-        return ragged_maxsim([self.queries[n].vectors for n in queries.tolist()], stored.float())
+        stored = stored.float() if stored.dtype == torch.float16 else stored  # which few CPUs multiply quickly
+        return ragged_maxsim([self.queries[n].vectors for n in queries.tolist()], stored)
 
 
 def _blend(semantic: Tensor, lexical: Tensor, spreads: Tensor) -> Tensor:

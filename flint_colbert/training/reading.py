@@ -23,8 +23,10 @@ _TEACHER_VECTORS: dict[Side, int] = {"query": 32, "document": 64}
 
 
 class Reader:
-    def __init__(self, teacher: Encoder, unpooled_queries: bool) -> None:
+    def __init__(self, teacher: Encoder, unpooled_queries: bool, dtype: torch.dtype = torch.float32) -> None:
+        """`dtype` is what a student computes in. Texts are kept in half precision, and in that one if it is such."""
         self._teacher, self._network, self._unpooled = teacher, teacher.network, unpooled_queries
+        self._storage = dtype if dtype.itemsize == 2 else torch.float16
 
     def sample(self, texts: dict[Side, list[str]], vocabulary: int) -> Sample:
         pieces = self._map(_pieces, texts["document"], "document")
@@ -36,17 +38,21 @@ class Reader:
         return sample
 
     def queries(self, texts: list[str], student: Student) -> list[Text]:
-        return self._read(texts, "query", "Encoding queries", lambda *read: _text(student, "query", *read))
+        return self._read(texts, "query", "Encoding queries", lambda *read: self._text(student, "query", *read))
 
     def documents(self, texts: list[str], student: Student, held_out: list[Tensor]) -> tuple[list[Text], Tensor]:
         """Also the token-level scores of the `held_out` queries, [queries, documents]."""
 
         def keep(states: Tensor, reading: Reading, pieces: Tensor) -> tuple[Text, Tensor]:
             scores = ragged_maxsim(held_out, reading[0][None])[:, 0]
-            return _text(student, "document", states, reading, pieces), scores
+            return self._text(student, "document", states, reading, pieces), scores
 
         read = self._read(texts, "document", "Encoding documents", keep)
         return [text for text, _ in read], torch.stack([scores for _, scores in read], dim=1)
+
+    def _text(self, student: Student, side: Side, states: Tensor, reading: Reading, pieces: Tensor) -> Text:
+        (vectors,) = pool_anchors([reading[0]], _TEACHER_VECTORS[side], [reading[1]], side)
+        return Text(student.features(states).to(self._storage), vectors.to(self._storage), pieces)
 
     @torch.no_grad()
     def _read(self, texts: list[str], side: Side, label: str, keep: Callable[..., Any]) -> list[Any]:
@@ -72,8 +78,3 @@ class Reader:
 
 def _pieces(tokens: Tokens) -> list[Tensor]:
     return [ids[mask].cpu() for ids, mask in zip(tokens.ids, tokens.attended, strict=True)]
-
-
-def _text(student: Student, side: Side, states: Tensor, reading: Reading, pieces: Tensor) -> Text:
-    (vectors,) = pool_anchors([reading[0]], _TEACHER_VECTORS[side], [reading[1]], side)
-    return Text(student.features(states).half(), vectors.half(), pieces)

@@ -81,7 +81,10 @@ class LatentStudent(Student):
 
         def pool(features: Tensor, present: Tensor) -> Tensor:
             logits = (features @ probes.to(features).T).mT + torch.where(present, 0.0, -torch.inf)[:, None]
-            return _unit_vectors(logits.softmax(dim=-1).to(features) @ features, values)
+            weights = logits.softmax(dim=-1).to(features)
+            if features.shape[1] < self.vectors:  # project whichever are fewer
+                return normalize((weights @ (features @ values.to(features).T)).float(), dim=-1)
+            return _unit_vectors(weights @ features, values)
 
         return pool
 
