@@ -61,11 +61,12 @@ def test_the_command_learns_within_its_time_and_saves_a_model_that_ranks(cli, co
     assert json.loads(cli("evaluate", beir, "--checkpoint", 5, "--json"))["nDCG@10"] > 0.5
 
 
-def test_only_a_made_up_query_is_kept_from_the_document_it_was_cut_from():
+def test_only_a_short_made_up_query_is_kept_from_the_document_it_was_cut_from():
     torch.manual_seed(0)
-    documents = [Text(torch.zeros(1), unit(8, 16), torch.arange(8) + 8 * n) for n in range(6)]
-    queries = [Text(torch.tensor(n), text.vectors[:5], text.pieces[:5]) for n, text in enumerate(documents)]
-    drawn, _, scores, counted = Lessons(queries, [n < 4 for n in range(6)], documents, 48).draw()
+    documents = [Text(torch.zeros(1), unit(20, 16), torch.arange(20) + 20 * n) for n in range(8)]
+    cuts = enumerate(zip(documents, [5] * 6 + [15] * 2, strict=True))
+    queries = [Text(torch.tensor(n), text.vectors[:cut], text.pieces[:cut]) for n, (text, cut) in cuts]
+    drawn, _, scores, counted = Lessons(queries, [n not in (4, 5) for n in range(8)], documents, 160).draw()
     sources = [int(query.features) for query in drawn]
     assert scores.argmax(dim=1).tolist() == sources
     assert (~counted).nonzero().tolist() == [[row, source] for row, source in enumerate(sources) if source < 4]
@@ -89,6 +90,18 @@ def test_the_teacher_favours_a_document_that_is_like_its_best_one():
     (first, second, third), places = scores[0].topk(3)
     assert [int(drawn[n].features) for n in places[:2]] == [0, 1]
     assert second - third > 0.25 * (first - second)
+
+
+def test_feedback_fades_as_a_query_grows():
+    def lead_of_the_like_document(length):
+        torch.manual_seed(0)
+        vectors, pieces = unit(12, 60, 256), torch.arange(720).view(12, 60)
+        pieces[1, 30:] = pieces[0, 30:]  # alike in words that the query lacks, which only feedback can tell
+        documents = [Text(torch.tensor(n), vectors[n], pieces[n]) for n in range(12)]
+        scores = Lessons([Text(torch.zeros(1), vectors[0, :4], pieces[0, :length])], [False], documents, 720).draw()[2]
+        return scores[0, 1] - scores[0, 2:].mean()
+
+    assert lead_of_the_like_document(5) > 1 > 0.3 > lead_of_the_like_document(30)
 
 
 def test_short_made_up_queries_name_what_a_text_is_about():

@@ -29,7 +29,9 @@ from flint_colbert.training.students import LatentStudent, MixerStudent, Student
 _STUDENTS = {"latent": LatentStudent, "constbert": MixerStudent}
 _MOST_DOCUMENTS, _MOST_QUERIES, _QUERIES_A_DOCUMENT, _HELD_OUT = 6000, 18_000, 6, 100
 _TEACHER_TEMPERATURE = 2.8
-_STEPS_A_QUERY, _MOST_STEPS = 0.2, 1200  # more fit the made-up queries better, and real ones no better
+_STEPS_A_QUERY, _MOST_STEPS = 0.2, 2000
+_HIDDEN_SHARE = 0.15  # of a document's tokens, at each step
+_LAST_STEP_SECONDS = 1.0  # set aside, so that a step under way ends in time
 _TOKENS_AT_ONCE = 3072
 
 
@@ -67,7 +69,7 @@ def distill(
         learned, unseen = (reader.queries(some, student) for some in (asked, held_out))
         started = time.monotonic()
         lessons = Lessons(learned, [query not in given for query in asked], documents, vocabulary)
-        steps = _teach(student, lessons, started + 60 * minutes, dtype)
+        steps = _teach(student, lessons, started + 60 * minutes - _LAST_STEP_SECONDS, dtype)
         report = {"documents": len(texts), "queries": len(asked), "steps": steps, "seconds": time.monotonic() - started}
         report |= _agreement(student, unseen, documents, wanted)
         note(
@@ -111,7 +113,8 @@ def _teach(student: Student, lessons: Lessons, deadline: float, dtype: torch.dty
             for group, (_, rate) in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * min(step / 20, 1 - done)
             queries, documents, wanted, counted = lessons.draw()
-            asked, stored = _pool(student, queries, "query", dtype), _pool(student, documents, "document", dtype)
+            asked = _pool(student, queries, "query", dtype)
+            stored = _pool(student, documents, "document", dtype, _HIDDEN_SHARE)
             scores = ragged_maxsim(asked, torch.stack(stored), sparse_maxsim) * sharpness.exp()
             optimizer.zero_grad()
             divergence(scores, wanted / _TEACHER_TEMPERATURE, counted).backward()
@@ -122,7 +125,9 @@ def _teach(student: Student, lessons: Lessons, deadline: float, dtype: torch.dty
     return step
 
 
-def _pool(student: Student, texts: list[Text], side: Side, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+def _pool(
+    student: Student, texts: list[Text], side: Side, dtype: torch.dtype = torch.float32, hidden: float = 0.0
+) -> list[Tensor]:
     """The student's vectors for each text, in batches of a few widths: oneDNN compiles a kernel for each shape."""
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         pool = student.pooling(side)
@@ -134,7 +139,9 @@ def _pool(student: Student, texts: list[Text], side: Side, dtype: torch.dtype = 
             features = torch.zeros(len(batch), width, texts[0].features.shape[1], dtype=dtype)
             for row, n in zip(features, batch.tolist(), strict=True):
                 row[: lengths[n]] = texts[n].features
-            pooled.update(zip(batch.tolist(), pool(features, torch.arange(width) < lengths[batch, None]), strict=True))
+            present = torch.arange(width) < lengths[batch, None]
+            present[:, 1:] &= torch.rand(len(batch), width - 1) >= hidden
+            pooled.update(zip(batch.tolist(), pool(features, present), strict=True))
     return [pooled[n] for n in range(len(texts))]
 
 

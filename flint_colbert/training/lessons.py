@@ -1,11 +1,14 @@
 """What a student learns from: batches of queries and documents on a few topics, with a teacher's scores.
 
 The teacher blends the checkpoint's MaxSim with BM25 over word pieces. Both count each idea in a query once,
-which ranks long queries better than token-level MaxSim does. It then favours documents that are like its best ones
-(pseudo-relevance feedback), so a student learns which words keep company in this collection.
+which ranks long queries better than token-level MaxSim does.
 
-A made-up query is not scored against the document that it fits best, most likely the one it was cut from. A student
-would learn to recognise the copy, which no real query is.
+A short query names a subject. For it the teacher also favours documents that are like its best ones (pseudo-relevance
+feedback), so a student learns which words keep company in this collection. If it is made up, it is not scored against
+the document that it fits best, most likely the one it was cut from: that match would drown the others.
+
+A longer query describes one document, which must stand out from those like it. It keeps that match, and its feedback
+fades.
 """
 
 from collections.abc import Sequence
@@ -22,6 +25,8 @@ from flint_colbert.model.rarity import idf
 
 _BM25_SHARE = 0.3
 _FEEDBACK, _FEEDBACK_DOCUMENTS, _FEEDBACK_TEMPERATURE = 0.5, 10, 2.0
+_LONGEST_SUBJECT = 10  # in distinct word pieces, markers included
+_FADING = 3  # past that length, feedback falls with this power of it
 _CANDIDATES = 32  # documents among which a query's best are sought
 _TOPIC_WEIGHT = 0.7  # against shared word pieces, in how alike two documents are
 _K1, _B = 1.2, 0.75
@@ -49,10 +54,13 @@ def rarities(counts: sparse.csr_array) -> Tensor:
 
 class Lessons:
     def __init__(self, queries: list[Text], made_up: list[bool], documents: list[Text], vocabulary: int) -> None:
-        self.queries, self.documents, self._made_up = queries, documents, torch.tensor(made_up)
-        weight = _GIVEN_ODDS * self._made_up.sum() / (~self._made_up).sum().clamp(min=1)
-        self._emphasis = torch.where(self._made_up, 1, weight.clamp(1, _MOST_EMPHASIS))
+        self.queries, self.documents, given = queries, documents, ~torch.tensor(made_up)
+        weight = _GIVEN_ODDS * (~given).sum() / given.sum().clamp(min=1)
+        self._emphasis = torch.where(given, weight.clamp(1, _MOST_EMPHASIS), 1)
         self._asked = (count_pieces([query.pieces for query in queries], vocabulary) > 0).astype(np.float32)
+        lengths = torch.from_numpy(self._asked.sum(axis=1))[:, None]
+        self._skips_best = ~given[:, None] & (lengths <= _LONGEST_SUBJECT)
+        strengths = _FEEDBACK * (_LONGEST_SUBJECT / lengths).clamp(max=1) ** _FADING
         self._weights = _bm25(count_pieces([document.pieces for document in documents], vocabulary))
         topics = torch.stack([document.vectors.float().mean(dim=0) for document in documents])
         topics = normalize(topics - topics.mean(dim=0))
@@ -64,7 +72,8 @@ class Lessons:
             candidates = _top(lexical / _spread(lexical) + topical / _spread(topical), _CANDIDATES)[1]
             usual.append(torch.stack([_spread(self._semantic(some, background)), _spread(lexical)]))
             semantic = torch.cat(list(map(self._semantic, some[:, None], candidates)))
-            found.append(self._feed_back(candidates, _blend(semantic, lexical.gather(1, candidates), usual[-1])))
+            scores = _blend(semantic, lexical.gather(1, candidates), usual[-1])
+            found.append(self._feed_back(candidates, scores, strengths[some]))
         self._spreads = torch.cat(usual, dim=1)
         self._closest, self._best, self._shares = map(torch.cat, zip(*found, strict=True))
 
@@ -78,16 +87,16 @@ class Lessons:
             self._semantic(queries, documents), self._lexical(queries, documents), self._spreads[:, queries]
         )
         scores += (self._likeness[self._best[queries, :, None], documents] * self._shares[queries, :, None]).sum(dim=1)
-        copies = self._made_up[queries, None] & (self._closest[queries, :1] == documents)
+        copies = self._skips_best[queries] & (self._closest[queries, :1] == documents)
         texts = [self.queries[n] for n in queries.tolist()], [self.documents[n] for n in documents.tolist()]
         return *texts, scores, ~copies
 
-    def _feed_back(self, candidates: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _feed_back(self, candidates: Tensor, scores: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each query: its closest documents after feedback, those that give it, and how much each gives."""
         highest, places = _top(scores, _FEEDBACK_DOCUMENTS)
         best, shares = candidates.gather(1, places), (highest / _FEEDBACK_TEMPERATURE).softmax(dim=1)
         feedback = embedding_bag(best, self._likeness, per_sample_weights=shares, mode="sum")
-        scale = _FEEDBACK / _spread(feedback)
+        scale = strengths / _spread(feedback)
         places = _top(scores + scale * feedback.gather(1, candidates), _DOCUMENTS_A_TOPIC)[1]
         return candidates.gather(1, places), best, scale * shares
 

@@ -15,9 +15,9 @@ from flint_colbert.model.settings import SIDES, Side
 from flint_colbert.plaid.kmeans import kmeans
 
 _SPARE_DIRECTIONS = 62
-_SHARPNESS = 9.0
-_RARITY = 0.5  # logits for each unit of a token's IDF
-_PROBE_RATE, _PROJECTION_RATE, _GAIN_RATE, _MIXER_RATE = 1.5e-3, 1e-4, 1e-2, 3e-4
+_SHARPNESS = 2.7
+_RARITY = 0.15  # logits for each unit of a token's IDF
+_PROBE_RATE, _PROJECTION_RATE, _GAIN_RATE, _MIXER_RATE = 2.25e-3, 1e-4, 1e-2, 3e-4
 _LATENT_SIZE = 1e-5
 _POSITIONS = 250  # as in the published ConstBERT
 
