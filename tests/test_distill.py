@@ -16,6 +16,10 @@ from flint_colbert.training.sparse_maxsim import sparse_maxsim
 from flint_colbert.training.students import LatentStudent, MixerStudent
 
 
+def lesson_text(label, vectors, terms):
+    return Text(torch.tensor(label), vectors, [str(int(term)) for term in terms], len(terms))
+
+
 def test_sparse_maxsim_has_the_scores_and_gradients_of_maxsim():
     torch.manual_seed(0)
     queries = [unit(length, 16).requires_grad_() for length in (7, 1, 40, 7, 3)]
@@ -34,7 +38,7 @@ def test_sparse_maxsim_has_the_scores_and_gradients_of_maxsim():
 def test_the_saved_pooler_computes_what_its_student_did(request, backbone, kind, vectors, tmp_path):
     teacher, texts = flint.Encoder.from_pretrained(request.getfixturevalue(backbone), vectors="all"), tiny.texts(12)
     reader = Reader(teacher, unpooled_queries=kind is MixerStudent)
-    sample = reader.sample({"query": texts, "document": texts}, len(tiny.VOCABULARY))
+    sample = reader.sample({"query": texts, "document": texts})
     student = kind(teacher.network, vectors, sample).requires_grad_(False)
     for weight in student.parameters():
         weight += 0.01 * torch.randn_like(weight)
@@ -63,10 +67,10 @@ def test_the_command_learns_within_its_time_and_saves_a_model_that_ranks(cli, co
 
 def test_only_a_short_made_up_query_is_kept_from_the_document_it_was_cut_from():
     torch.manual_seed(0)
-    documents = [Text(torch.zeros(1), unit(20, 16), torch.arange(20) + 20 * n) for n in range(8)]
+    documents = [lesson_text(n, unit(20, 16), torch.arange(20) + 20 * n) for n in range(8)]
     cuts = enumerate(zip(documents, [5] * 6 + [15] * 2, strict=True))
-    queries = [Text(torch.tensor(n), text.vectors[:cut], text.pieces[:cut]) for n, (text, cut) in cuts]
-    drawn, _, scores, counted = Lessons(queries, [n not in (4, 5) for n in range(8)], documents, 160).draw()
+    queries = [lesson_text(n, text.vectors[:cut], text.terms[:cut]) for n, (text, cut) in cuts]
+    drawn, _, scores, counted = Lessons(queries, [n not in (4, 5) for n in range(8)], documents).draw()
     sources = [int(query.features) for query in drawn]
     assert scores.argmax(dim=1).tolist() == sources
     assert (~counted).nonzero().tolist() == [[row, source] for row, source in enumerate(sources) if source < 4]
@@ -74,9 +78,9 @@ def test_only_a_short_made_up_query_is_kept_from_the_document_it_was_cut_from():
 
 def test_a_users_few_queries_are_drawn_more_often_than_made_up_ones():
     torch.manual_seed(0)
-    documents = [Text(torch.zeros(1), unit(8, 16), torch.randint(99, (8,))) for _ in range(40)]
-    queries = [Text(torch.tensor(n), unit(5, 16), torch.randint(99, (5,))) for n in range(1000)]
-    lessons = Lessons(queries, [n >= 50 for n in range(1000)], documents, 99)
+    documents = [lesson_text(0, unit(8, 16), torch.randint(99, (8,))) for _ in range(40)]
+    queries = [lesson_text(n, unit(5, 16), torch.randint(99, (5,))) for n in range(1000)]
+    lessons = Lessons(queries, [n >= 50 for n in range(1000)], documents)
     assert sum(int(query.features) < 50 for _ in range(5) for query in lessons.draw()[0]) > 2 * 0.05 * 5 * 128
 
 
@@ -84,9 +88,9 @@ def test_the_teacher_favours_a_document_that_is_like_its_best_one():
     torch.manual_seed(0)
     vectors, pieces = unit(12, 8, 64), torch.arange(96).view(12, 8)
     vectors[1, 4:], pieces[1, 4:] = vectors[0, 4:], pieces[0, 4:]  # but none of the half that the query has
-    documents = [Text(torch.tensor(n), vectors[n], pieces[n]) for n in range(12)]
-    query = Text(torch.zeros(1), vectors[0, :4], pieces[0, :4])
-    _, drawn, scores, _ = Lessons([query], [False], documents, 96).draw()
+    documents = [lesson_text(n, vectors[n], pieces[n]) for n in range(12)]
+    query = lesson_text(0, vectors[0, :4], pieces[0, :4])
+    _, drawn, scores, _ = Lessons([query], [False], documents).draw()
     (first, second, third), places = scores[0].topk(3)
     assert [int(drawn[n].features) for n in places[:2]] == [0, 1]
     assert second - third > 0.25 * (first - second)
@@ -97,11 +101,34 @@ def test_feedback_fades_as_a_query_grows():
         torch.manual_seed(0)
         vectors, pieces = unit(12, 60, 256), torch.arange(720).view(12, 60)
         pieces[1, 30:] = pieces[0, 30:]  # alike in words that the query lacks, which only feedback can tell
-        documents = [Text(torch.tensor(n), vectors[n], pieces[n]) for n in range(12)]
-        scores = Lessons([Text(torch.zeros(1), vectors[0, :4], pieces[0, :length])], [False], documents, 720).draw()[2]
+        documents = [lesson_text(n, vectors[n], pieces[n]) for n in range(12)]
+        scores = Lessons([lesson_text(0, vectors[0, :4], pieces[0, :length])], [False], documents).draw()[2]
         return scores[0, 1] - scores[0, 2:].mean()
 
     assert lead_of_the_like_document(5) > 1 > 0.3 > lead_of_the_like_document(30)
+
+
+def test_the_teacher_matches_only_the_words_that_a_student_sees(colbert):
+    teacher = flint.Encoder.from_pretrained(colbert, vectors="all")
+    texts = ["Bas, BAP!", "?", " ".join(["dor"] * 600 + ["bap"])]
+    reader = Reader(teacher, unpooled_queries=True)
+    student = MixerStudent(teacher.network, 16, reader.sample(dict.fromkeys(["query", "document"], tiny.texts(12))))
+    documents, _ = reader.documents(texts, student, [unit(3, tiny.DIM)])
+    queries = reader.queries(texts[:2], student)
+    assert [set(text.terms) for text in documents] == [{"bas", "bap"}, set(), {"dor"}]
+    assert [text.terms for text in queries] == [["bas", "bap"], []]
+    for some in (documents, [documents[1]] * 2):  # a text may have no word, and so may all
+        assert Lessons(queries, [True] * 2, some).draw()[2].isfinite().all()
+
+
+def test_a_step_shows_the_latents_a_new_part_of_a_document_and_the_mixer_all_of_it(colbert):
+    teacher = flint.Encoder.from_pretrained(colbert, vectors="all")
+    sample = Reader(teacher, unpooled_queries=False).sample(dict.fromkeys(["query", "document"], tiny.texts(12)))
+    latent, mixer = (kind(teacher.network, 16, sample) for kind in (LatentStudent, MixerStudent))
+    tokens = torch.arange(100)
+    first, second = (set(latent.glimpse(tokens).tolist()) for _ in range(2))
+    assert len(first) == len(second) == 60 and first != second
+    assert latent.glimpse(tokens[:1]).tolist() == [0] and torch.equal(mixer.glimpse(tokens), tokens)
 
 
 def test_short_made_up_queries_name_what_a_text_is_about():

@@ -63,6 +63,10 @@ class Tokenizer:
             for encoding in self._backend.encode_batch_fast(some, add_special_tokens=False)
         ]
 
+    def join(self, pieces: list[int]) -> str:
+        """The text that word pieces spell, without the special ones."""
+        return str(self._backend.decode(pieces))
+
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """The characters that each word piece spans."""
         return list(self._backend.encode(text, add_special_tokens=False).offsets)

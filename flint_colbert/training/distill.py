@@ -30,7 +30,6 @@ _STUDENTS = {"latent": LatentStudent, "constbert": MixerStudent}
 _MOST_DOCUMENTS, _MOST_QUERIES, _QUERIES_A_DOCUMENT, _HELD_OUT = 6000, 18_000, 6, 100
 _TEACHER_TEMPERATURE = 2.8
 _STEPS_A_QUERY, _MOST_STEPS = 0.2, 2000
-_HIDDEN_SHARE = 0.15  # of a document's tokens, at each step
 _LAST_STEP_SECONDS = 1.0  # set aside, so that a step under way ends in time
 _TOKENS_AT_ONCE = 3072
 
@@ -57,18 +56,18 @@ def distill(
     teacher = (
         source if isinstance(source, Encoder) else Encoder.from_pretrained(source, vectors="all", precision="auto")
     )
-    network, vocabulary = teacher.network, teacher.network.architecture.config.vocab_size
+    network = teacher.network
     if network.settings.pooler != "tokens":
         raise FlintError('the teacher must be a ColBERT checkpoint, loaded with vectors="all"')
     dtype = getattr(torch, choose_precision("auto", network.architecture, torch.device("cpu")))
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         reader = Reader(teacher, unpooled_queries=pooler == "constbert", dtype=dtype)
-        student = _STUDENTS[pooler](network, vectors, reader.sample({"query": asked, "document": texts}, vocabulary))
+        student = _STUDENTS[pooler](network, vectors, reader.sample({"query": asked, "document": texts}))
         documents, wanted = reader.documents(texts, student, teacher.encode(held_out, "query"))
         learned, unseen = (reader.queries(some, student) for some in (asked, held_out))
         started = time.monotonic()
-        lessons = Lessons(learned, [query not in given for query in asked], documents, vocabulary)
+        lessons = Lessons(learned, [query not in given for query in asked], documents)
         steps = _teach(student, lessons, started + 60 * minutes - _LAST_STEP_SECONDS, dtype)
         report = {"documents": len(texts), "queries": len(asked), "steps": steps, "seconds": time.monotonic() - started}
         report |= _agreement(student, unseen, documents, wanted)
@@ -113,8 +112,8 @@ def _teach(student: Student, lessons: Lessons, deadline: float, dtype: torch.dty
             for group, (_, rate) in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * min(step / 20, 1 - done)
             queries, documents, wanted, counted = lessons.draw()
-            asked = _pool(student, queries, "query", dtype)
-            stored = _pool(student, documents, "document", dtype, _HIDDEN_SHARE)
+            asked = _pool(student, [query.features for query in queries], "query", dtype)
+            stored = _pool(student, [student.glimpse(document.features) for document in documents], "document", dtype)
             scores = ragged_maxsim(asked, torch.stack(stored), sparse_maxsim) * sharpness.exp()
             optimizer.zero_grad()
             divergence(scores, wanted / _TEACHER_TEMPERATURE, counted).backward()
@@ -125,30 +124,28 @@ def _teach(student: Student, lessons: Lessons, deadline: float, dtype: torch.dty
     return step
 
 
-def _pool(
-    student: Student, texts: list[Text], side: Side, dtype: torch.dtype = torch.float32, hidden: float = 0.0
-) -> list[Tensor]:
-    """The student's vectors for each text, in batches of a few widths: oneDNN compiles a kernel for each shape."""
+def _pool(student: Student, texts: list[Tensor], side: Side, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    """The student's vectors from each text's features, in batches of a few widths: oneDNN compiles for each shape."""
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         pool = student.pooling(side)
-    lengths = torch.tensor([len(text.features) for text in texts])
+    lengths = torch.tensor([len(text) for text in texts])
     widths = lengths + -lengths % torch.where(lengths > 32, 64, 8)
     pooled: dict[int, Tensor] = {}
     for width in widths.unique().tolist():
         for batch in (widths == width).nonzero()[:, 0].split(_TOKENS_AT_ONCE // width):
-            features = torch.zeros(len(batch), width, texts[0].features.shape[1], dtype=dtype)
+            features = torch.zeros(len(batch), width, texts[0].shape[1], dtype=dtype)
             for row, n in zip(features, batch.tolist(), strict=True):
-                row[: lengths[n]] = texts[n].features
+                row[: lengths[n]] = texts[n]
             present = torch.arange(width) < lengths[batch, None]
-            present[:, 1:] &= torch.rand(len(batch), width - 1) >= hidden
             pooled.update(zip(batch.tolist(), pool(features, present), strict=True))
     return [pooled[n] for n in range(len(texts))]
 
 
 @torch.no_grad()
 def _agreement(student: Student, queries: list[Text], documents: list[Text], wanted: Tensor) -> dict[str, float]:
-    vectors, depth = _pool(student, documents, "document"), min(10, len(documents))
-    ours, theirs = score_all(_pool(student, queries, "query"), vectors).topk(depth).indices, wanted.topk(depth).indices
+    asked, depth = _pool(student, [query.features for query in queries], "query"), min(10, len(documents))
+    vectors = _pool(student, [document.features for document in documents], "document")
+    ours, theirs = score_all(asked, vectors).topk(depth).indices, wanted.topk(depth).indices
     kept = (theirs[:, :, None] == ours[:, None]).any(dim=2).float()
     figures = {"top10_overlap": kept.mean(), "best_in_top10": kept[:, 0].mean(), "mean_cosine": mean_cosine(vectors)}
     return {name: float(value) for name, value in figures.items()}

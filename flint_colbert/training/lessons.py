@@ -1,6 +1,6 @@
 """What a student learns from: batches of queries and documents on a few topics, with a teacher's scores.
 
-The teacher blends the checkpoint's MaxSim with BM25 over word pieces. Both count each idea in a query once,
+The teacher blends the checkpoint's MaxSim with BM25 over word stems. Both count each idea in a query once,
 which ranks long queries better than token-level MaxSim does.
 
 A short query names a subject. For it the teacher also favours documents that are like its best ones (pseudo-relevance
@@ -25,10 +25,10 @@ from flint_colbert.model.rarity import idf
 
 _BM25_SHARE = 0.3
 _FEEDBACK, _FEEDBACK_DOCUMENTS, _FEEDBACK_TEMPERATURE = 0.5, 10, 2.0
-_LONGEST_SUBJECT = 10  # in distinct word pieces, markers included
+_LONGEST_SUBJECT = 10  # a query's length
 _FADING = 3  # past that length, feedback falls with this power of it
 _CANDIDATES = 32  # documents among which a query's best are sought
-_TOPIC_WEIGHT = 0.7  # against shared word pieces, in how alike two documents are
+_TOPIC_WEIGHT = 0.7  # against shared words, in how alike two documents are
 _K1, _B = 1.2, 0.75
 _TOPICS, _DOCUMENTS_A_TOPIC, _QUERIES = 8, 12, 128
 _GIVEN_ODDS, _MOST_EMPHASIS = 0.6, 8  # how often a user's queries are drawn, for each made-up one that is
@@ -39,29 +39,20 @@ _QUERIES_AT_ONCE = 512
 class Text(NamedTuple):
     features: Tensor  # [tokens, rank]: what a student sees
     vectors: Tensor  # [vectors, dim]: what the teacher sees
-    pieces: Tensor  # [tokens]
-
-
-def count_pieces(texts: Sequence[Tensor], vocabulary: int) -> sparse.csr_array:
-    rows, pieces = np.arange(len(texts)).repeat([len(text) for text in texts]), torch.cat(list(texts)).numpy()
-    return sparse.csr_array((np.ones(len(rows), np.float32), (rows, pieces)), shape=(len(texts), vocabulary))
-
-
-def rarities(counts: sparse.csr_array) -> Tensor:
-    """Each word piece's IDF."""
-    return torch.from_numpy(idf((counts > 0).sum(axis=0), counts.shape[0])).float()
+    terms: list[str]  # what BM25 sees
+    length: int  # in distinct word pieces, markers included
 
 
 class Lessons:
-    def __init__(self, queries: list[Text], made_up: list[bool], documents: list[Text], vocabulary: int) -> None:
+    def __init__(self, queries: list[Text], made_up: list[bool], documents: list[Text]) -> None:
         self.queries, self.documents, given = queries, documents, ~torch.tensor(made_up)
         weight = _GIVEN_ODDS * (~given).sum() / given.sum().clamp(min=1)
         self._emphasis = torch.where(given, weight.clamp(1, _MOST_EMPHASIS), 1)
-        self._asked = (count_pieces([query.pieces for query in queries], vocabulary) > 0).astype(np.float32)
-        lengths = torch.from_numpy(self._asked.sum(axis=1))[:, None]
+        counts = _count_terms(queries + documents)
+        self._asked, self._weights = counts[: len(queries)].sign(), _bm25(counts[len(queries) :])
+        lengths = torch.tensor([query.length for query in queries])[:, None]
         self._skips_best = ~given[:, None] & (lengths <= _LONGEST_SUBJECT)
         strengths = _FEEDBACK * (_LONGEST_SUBJECT / lengths).clamp(max=1) ** _FADING
-        self._weights = _bm25(count_pieces([document.pieces for document in documents], vocabulary))
         topics = torch.stack([document.vectors.float().mean(dim=0) for document in documents])
         topics = normalize(topics - topics.mean(dim=0))
         self._likeness = _likeness(self._weights, topics)
@@ -115,7 +106,7 @@ def _blend(semantic: Tensor, lexical: Tensor, spreads: Tensor) -> Tensor:
 
 def _likeness(weights: sparse.csr_array, topics: Tensor) -> Tensor:
     """[documents, documents]: how like each one the others are, in deviations. None is counted as like itself."""
-    units = sparse.diags_array(1 / sparse.linalg.norm(weights, axis=1)) @ weights
+    units = sparse.diags_array(1 / sparse.linalg.norm(weights, axis=1).clip(min=1e-9)) @ weights
     lexical, topical = torch.from_numpy((units @ units.T).toarray()).float(), topics @ topics.T
     for cosines in (lexical, topical):
         cosines.fill_diagonal_(0).sub_(cosines.mean(dim=1, keepdim=True)).div_(_spread(cosines))
@@ -130,9 +121,16 @@ def _spread(scores: Tensor) -> Tensor:
     return scores.std(dim=1, keepdim=True, correction=0).clamp(min=1e-3)
 
 
+def _count_terms(texts: Sequence[Text]) -> sparse.csr_array:
+    numbers: dict[str, int] = {}
+    columns = np.array([numbers.setdefault(term, len(numbers)) for text in texts for term in text.terms], np.int64)
+    rows = np.arange(len(texts)).repeat([len(text.terms) for text in texts])
+    return sparse.csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape=(len(texts), len(numbers) + 1))
+
+
 def _bm25(counts: sparse.csr_array) -> sparse.csr_array:
     lengths, weights = counts.sum(axis=1), counts.copy()
-    saturation = _K1 * (1 - _B + _B * lengths / lengths.mean()).repeat(np.diff(counts.indptr))
+    saturation = _K1 * (1 - _B + _B * lengths.repeat(np.diff(counts.indptr)) / lengths.mean())
     weights.data = (counts.data * (_K1 + 1) / (counts.data + saturation)).astype(np.float32)
-    weights.data *= rarities(counts).numpy()[counts.indices]
+    weights.data *= idf((counts > 0).sum(axis=0), counts.shape[0])[counts.indices]
     return weights

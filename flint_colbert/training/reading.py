@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flint_colbert.index.words import terms
 from flint_colbert.model.anchor import pool_anchors
 from flint_colbert.model.encoder import Encoder
 from flint_colbert.model.maxsim import ragged_maxsim
 from flint_colbert.model.network import Reading
+from flint_colbert.model.rarity import idf
 from flint_colbert.model.runtime import batch_tokens
 from flint_colbert.model.settings import SIDES, Side
 from flint_colbert.model.tokens import Tokens
 from flint_colbert.progress import Advance, progress
-from flint_colbert.training.lessons import Text, count_pieces, rarities
+from flint_colbert.training.lessons import Text
 from flint_colbert.training.students import Sample, Student
 
 _MOST_TOKENS = 512  # of a text that is learned from
@@ -28,12 +30,13 @@ class Reader:
         self._teacher, self._network, self._unpooled = teacher, teacher.network, unpooled_queries
         self._storage = dtype if dtype.itemsize == 2 else torch.float16
 
-    def sample(self, texts: dict[Side, list[str]], vocabulary: int) -> Sample:
-        pieces = self._map(_pieces, texts["document"], "document")
-        idf, sample = rarities(count_pieces(pieces, vocabulary)), {}
+    def sample(self, texts: dict[Side, list[str]]) -> Sample:
+        held = torch.cat(self._map(_distinct_pieces, texts["document"], "document"))
+        holders = held.bincount(minlength=self._network.architecture.config.vocab_size)
+        rarities, sample = torch.from_numpy(idf(holders.numpy(), len(texts["document"]))).float(), {}
         for side in SIDES:
             some = texts[side][:: max(1, len(texts[side]) // _SAMPLED[side])]
-            read = self._read(some, side, "Sampling", lambda states, _, pieces: (states, idf[pieces]))
+            read = self._read(some, side, "Sampling", lambda states, _, pieces: (states, rarities[pieces]))
             sample[side] = torch.cat([states for states, _ in read]), torch.cat([rare for _, rare in read])
         return sample
 
@@ -52,7 +55,10 @@ class Reader:
 
     def _text(self, student: Student, side: Side, states: Tensor, reading: Reading, pieces: Tensor) -> Text:
         (vectors,) = pool_anchors([reading[0]], _TEACHER_VECTORS[side], [reading[1]], side)
-        return Text(student.features(states).to(self._storage), vectors.to(self._storage), pieces)
+        tokenizer = self._network.tokenizer
+        (stems,) = terms([tokenizer.join(pieces[len(tokenizer.head(side)) :].tolist())])
+        features = student.features(states).to(self._storage)
+        return Text(features, vectors.to(self._storage), stems, len(pieces.unique()))
 
     @torch.no_grad()
     def _read(self, texts: list[str], side: Side, label: str, keep: Callable[..., Any]) -> list[Any]:
@@ -76,5 +82,5 @@ class Reader:
         return self._network.map_batches(work, pieces, side, batch_tokens(self._teacher.device), advance, maxlen=maxlen)
 
 
-def _pieces(tokens: Tokens) -> list[Tensor]:
-    return [ids[mask].cpu() for ids, mask in zip(tokens.ids, tokens.attended, strict=True)]
+def _distinct_pieces(tokens: Tokens) -> list[Tensor]:
+    return [ids[mask].cpu().unique() for ids, mask in zip(tokens.ids, tokens.attended, strict=True)]

@@ -3,6 +3,7 @@
 Everything a student learns is linear in the token states, so it can be written back, exactly, as a pooler's weights.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -15,10 +16,11 @@ from flint_colbert.model.settings import SIDES, Side
 from flint_colbert.plaid.kmeans import kmeans
 
 _SPARE_DIRECTIONS = 62
-_SHARPNESS = 2.7
-_RARITY = 0.15  # logits for each unit of a token's IDF
-_PROBE_RATE, _PROJECTION_RATE, _GAIN_RATE, _MIXER_RATE = 2.25e-3, 1e-4, 1e-2, 3e-4
+_SHARPNESS = 5.4
+_RARITY = 0.3  # logits for each unit of a token's IDF
+_PROBE_RATE, _PROJECTION_RATE, _GAIN_RATE, _MIXER_RATE = 1.1e-3, 1e-4, 1e-2, 3e-4
 _LATENT_SIZE = 1e-5
+_SHOWN_SHARE = 0.6  # of a document's tokens, at each step
 _POSITIONS = 250  # as in the published ConstBERT
 
 Sample = dict[Side, tuple[Tensor, Tensor]]  # token states [tokens, width], and each token's IDF
@@ -33,6 +35,10 @@ class Student(nn.Module):
 
     def features(self, states: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def glimpse(self, features: Tensor) -> Tensor:
+        """What one step of learning is shown of a document."""
+        return features
 
     def rates(self) -> list[tuple[list[nn.Parameter], float]]:
         raise NotImplementedError
@@ -72,6 +78,10 @@ class LatentStudent(Student):
 
     def features(self, states: Tensor) -> Tensor:
         return _standardised(states) - self._centre
+
+    def glimpse(self, features: Tensor) -> Tensor:
+        """Some tokens at random: latents that are shown them all rank real queries worse."""
+        return features.index_select(0, torch.randperm(len(features))[: math.ceil(_SHOWN_SHARE * len(features))])
 
     def rates(self) -> list[tuple[list[nn.Parameter], float]]:
         return [(list(self.moves), _PROBE_RATE), (list(self.turns), _PROJECTION_RATE), ([self.gains], _GAIN_RATE)]
