@@ -80,7 +80,7 @@ class LatentStudent(Student):
         return _standardised(states) - self._centre
 
     def glimpse(self, features: Tensor) -> Tensor:
-        """Some tokens at random: latents that are shown them all rank real queries worse."""
+        """Some tokens at random: latents that are shown nearly all of them rank long queries worse."""
         return features.index_select(0, torch.randperm(len(features))[: math.ceil(_SHOWN_SHARE * len(features))])
 
     def rates(self) -> list[tuple[list[nn.Parameter], float]]:
