@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 import tiny
@@ -33,6 +34,13 @@ def test_sparse_maxsim_has_the_scores_and_gradients_of_maxsim():
     torch.testing.assert_close(with_gradients(ragged_maxsim(queries, documents, sparse_maxsim)), dense)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sparse_maxsim_finds_the_best_of_products_of_either_sign_in_every_tile(dtype):
+    torch.manual_seed(0)
+    queries, documents = (torch.randint(-4, 5, shape) / 4 for shape in [(150, 2, 4), (37, 3, 4)])  # exact in both
+    assert torch.equal(sparse_maxsim(queries, documents, dtype), maxsim(queries, documents))
+
+
 @pytest.mark.parametrize("backbone", ["colbert", "modern"])
 @pytest.mark.parametrize(("kind", "vectors"), [(LatentStudent, 16), (LatentStudent, 64), (MixerStudent, 32)])
 def test_the_saved_pooler_computes_what_its_student_did(request, backbone, kind, vectors, tmp_path):
@@ -63,6 +71,15 @@ def test_the_command_learns_within_its_time_and_saves_a_model_that_ranks(cli, co
     assert whole["top10_overlap"] > 2 * 10 / 120  # twice what chance gives
     assert json.loads(cli("info", 5, "--json"))["pooler"] == pooler
     assert json.loads(cli("evaluate", beir, "--checkpoint", 5, "--json"))["nDCG@10"] > 0.5
+
+
+def test_a_run_goes_over_its_first_lessons_again_in_turn(colbert, tmp_path, monkeypatch):
+    taught, divergence = [], distillation.divergence
+    monkeypatch.setattr(distillation, "divergence", lambda *given: taught.append(given[1]) or divergence(*given))
+    distillation.distill(colbert, tmp_path / "model", tiny.texts(8), vectors=16)
+    fresh = math.ceil(0.4 * len(taught))
+    assert fresh > 1 and not any(torch.equal(taught[0], scores) for scores in taught[1:fresh])
+    assert all(map(torch.equal, taught, taught[fresh:]))
 
 
 def test_only_a_short_made_up_query_is_kept_from_the_document_it_was_cut_from():
@@ -125,10 +142,9 @@ def test_a_step_shows_the_latents_a_new_part_of_a_document_and_the_mixer_all_of_
     teacher = flint.Encoder.from_pretrained(colbert, vectors="all")
     sample = Reader(teacher, unpooled_queries=False).sample(dict.fromkeys(["query", "document"], tiny.texts(12)))
     latent, mixer = (kind(teacher.network, 16, sample) for kind in (LatentStudent, MixerStudent))
-    tokens = torch.arange(100)
-    first, second = (set(latent.glimpse(tokens).tolist()) for _ in range(2))
+    first, second = (set(latent.glimpse(100).tolist()) for _ in range(2))
     assert len(first) == len(second) == 60 and first != second
-    assert latent.glimpse(tokens[:1]).tolist() == [0] and torch.equal(mixer.glimpse(tokens), tokens)
+    assert latent.glimpse(1).tolist() == [0] and torch.equal(mixer.glimpse(100), torch.arange(100))
 
 
 def test_short_made_up_queries_name_what_a_text_is_about():

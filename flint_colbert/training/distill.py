@@ -4,7 +4,9 @@ import heapq
 import math
 import random
 import time
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from flint_colbert.model.runtime import choose_precision
 from flint_colbert.model.settings import BUDGETS, Side
 from flint_colbert.progress import note, progress
 from flint_colbert.training.collapse import require_spread
-from flint_colbert.training.lessons import Lessons, Text
+from flint_colbert.training.lessons import Lesson, Lessons, Text
 from flint_colbert.training.losses import divergence
 from flint_colbert.training.made_up import make_up_queries
 from flint_colbert.training.reading import Reader
@@ -29,9 +31,10 @@ from flint_colbert.training.students import LatentStudent, MixerStudent, Student
 _STUDENTS = {"latent": LatentStudent, "constbert": MixerStudent}
 _MOST_DOCUMENTS, _MOST_QUERIES, _QUERIES_A_DOCUMENT, _HELD_OUT = 6000, 18_000, 6, 100
 _TEACHER_TEMPERATURE = 2.8
-_STEPS_A_QUERY, _MOST_STEPS = 0.2, 2000
+_STEPS_A_QUERY = 0.3
+_FRESH_SHARE = 0.4  # of a run. The rest goes over those lessons again, since drawing one takes a third of a step.
 _LAST_STEP_SECONDS = 1.0  # set aside, so that a step under way ends in time
-_TOKENS_AT_ONCE = 3072
+_TOKENS_A_THREAD = 1536  # in a batch, which then stays in the cache
 
 
 def distill(
@@ -103,18 +106,20 @@ def _teach(student: Student, lessons: Lessons, deadline: float, dtype: torch.dty
     """Returns the steps taken. The rate falls to zero at the last step or at the deadline, whichever comes first."""
     sharpness = nn.Parameter(torch.tensor(-0.5))
     rates = [*student.rates(), ([sharpness], 1e-2)]
-    optimizer = torch.optim.Adam([{"params": weights} for weights, _ in rates], betas=(0.9, 0.98))
-    started, most = time.monotonic(), min(_MOST_STEPS, math.ceil(_STEPS_A_QUERY * len(lessons.queries)))
+    optimizer = torch.optim.Adam([{"params": weights} for weights, _ in rates], betas=(0.9, 0.98), fused=True)
+    started, most = time.monotonic(), math.ceil(_STEPS_A_QUERY * len(lessons.queries))
     step, done = 0, 0.0
+    drawn: deque[Lesson] = deque()
     with progress("Distilling", 1) as advance:
         while done < 1:
             step += 1
             for group, (_, rate) in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * min(step / 20, 1 - done)
-            queries, documents, wanted, counted = lessons.draw()
-            asked = _pool(student, [query.features for query in queries], "query", dtype)
-            stored = _pool(student, [student.glimpse(document.features) for document in documents], "document", dtype)
-            scores = ragged_maxsim(asked, torch.stack(stored), sparse_maxsim) * sharpness.exp()
+            drawn.append(lessons.draw() if done < _FRESH_SHARE else drawn.popleft())
+            queries, documents, wanted, counted = drawn[-1]
+            asked = _pool(student, queries, "query", dtype)
+            stored = _pool(student, documents, "document", dtype, student.glimpse)
+            scores = ragged_maxsim(asked, torch.stack(stored), partial(sparse_maxsim, dtype=dtype)) * sharpness.exp()
             optimizer.zero_grad()
             divergence(scores, wanted / _TEACHER_TEMPERATURE, counted).backward()
             optimizer.step()
@@ -124,27 +129,35 @@ def _teach(student: Student, lessons: Lessons, deadline: float, dtype: torch.dty
     return step
 
 
-def _pool(student: Student, texts: list[Tensor], side: Side, dtype: torch.dtype = torch.float32) -> list[Tensor]:
-    """The student's vectors from each text's features, in batches of a few widths: oneDNN compiles for each shape."""
+def _pool(
+    student: Student,
+    texts: list[Text],
+    side: Side,
+    dtype: torch.dtype = torch.float32,
+    choose: Callable[[int], Tensor] = torch.arange,
+) -> list[Tensor]:
+    """Vectors from each text's chosen tokens, in batches of a few widths: oneDNN compiles for each shape."""
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         pool = student.pooling(side)
-    lengths = torch.tensor([len(text) for text in texts])
+    chosen = [choose(len(text.features)) for text in texts]
+    lengths = torch.tensor([len(tokens) for tokens in chosen])
     widths = lengths + -lengths % torch.where(lengths > 32, 64, 8)
     pooled: dict[int, Tensor] = {}
     for width in widths.unique().tolist():
-        for batch in (widths == width).nonzero()[:, 0].split(_TOKENS_AT_ONCE // width):
-            features = torch.zeros(len(batch), width, texts[0].shape[1], dtype=dtype)
+        for batch in (widths == width).nonzero()[:, 0].split(_TOKENS_A_THREAD * torch.get_num_threads() // width):
+            features = texts[0].features.new_empty(len(batch), width, texts[0].features.shape[1])
             for row, n in zip(features, batch.tolist(), strict=True):
-                row[: lengths[n]] = texts[n]
+                torch.index_select(texts[n].features, 0, chosen[n], out=row[: len(chosen[n])])
+                row[len(chosen[n]) :].zero_()
             present = torch.arange(width) < lengths[batch, None]
-            pooled.update(zip(batch.tolist(), pool(features, present), strict=True))
+            pooled.update(zip(batch.tolist(), pool(features.to(dtype), present), strict=True))
     return [pooled[n] for n in range(len(texts))]
 
 
 @torch.no_grad()
 def _agreement(student: Student, queries: list[Text], documents: list[Text], wanted: Tensor) -> dict[str, float]:
-    asked, depth = _pool(student, [query.features for query in queries], "query"), min(10, len(documents))
-    vectors = _pool(student, [document.features for document in documents], "document")
+    asked, depth = _pool(student, queries, "query"), min(10, len(documents))
+    vectors = _pool(student, documents, "document")
     ours, theirs = score_all(asked, vectors).topk(depth).indices, wanted.topk(depth).indices
     kept = (theirs[:, :, None] == ours[:, None]).any(dim=2).float()
     figures = {"top10_overlap": kept.mean(), "best_in_top10": kept[:, 0].mean(), "mean_cosine": mean_cosine(vectors)}

@@ -43,6 +43,13 @@ class Text(NamedTuple):
     length: int  # in distinct word pieces, markers included
 
 
+class Lesson(NamedTuple):
+    queries: list[Text]
+    documents: list[Text]
+    scores: Tensor  # [queries, documents], in deviations of each query's usual ones
+    counted: Tensor  # which of those are learned from
+
+
 class Lessons:
     def __init__(self, queries: list[Text], made_up: list[bool], documents: list[Text]) -> None:
         self.queries, self.documents, given = queries, documents, ~torch.tensor(made_up)
@@ -68,8 +75,7 @@ class Lessons:
         self._spreads = torch.cat(usual, dim=1)
         self._closest, self._best, self._shares = map(torch.cat, zip(*found, strict=True))
 
-    def draw(self) -> tuple[list[Text], list[Text], Tensor, Tensor]:
-        """Queries, documents, the scores [queries, documents] in deviations of the usual ones, and which count."""
+    def draw(self) -> Lesson:
         documents = self._closest[torch.multinomial(self._emphasis, _TOPICS, replacement=True)].unique()
         answered = torch.isin(self._closest[:, 1:6], documents)
         chances = self._emphasis * (answered / torch.arange(1, 1 + answered.shape[1])).sum(dim=1) ** 3 + 1e-9
@@ -80,7 +86,7 @@ class Lessons:
         scores += (self._likeness[self._best[queries, :, None], documents] * self._shares[queries, :, None]).sum(dim=1)
         copies = self._skips_best[queries] & (self._closest[queries, :1] == documents)
         texts = [self.queries[n] for n in queries.tolist()], [self.documents[n] for n in documents.tolist()]
-        return *texts, scores, ~copies
+        return Lesson(*texts, scores, ~copies)
 
     def _feed_back(self, candidates: Tensor, scores: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each query: its closest documents after feedback, those that give it, and how much each gives."""

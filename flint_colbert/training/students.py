@@ -36,9 +36,9 @@ class Student(nn.Module):
     def features(self, states: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def glimpse(self, features: Tensor) -> Tensor:
-        """What one step of learning is shown of a document."""
-        return features
+    def glimpse(self, tokens: int) -> Tensor:
+        """Which of a document's tokens one step of learning is shown."""
+        return torch.arange(tokens)
 
     def rates(self) -> list[tuple[list[nn.Parameter], float]]:
         raise NotImplementedError
@@ -79,9 +79,9 @@ class LatentStudent(Student):
     def features(self, states: Tensor) -> Tensor:
         return _standardised(states) - self._centre
 
-    def glimpse(self, features: Tensor) -> Tensor:
-        """Some tokens at random: latents that are shown nearly all of them rank long queries worse."""
-        return features.index_select(0, torch.randperm(len(features))[: math.ceil(_SHOWN_SHARE * len(features))])
+    def glimpse(self, tokens: int) -> Tensor:
+        """Some at random: latents that are shown nearly all of them rank long queries worse."""
+        return torch.randperm(tokens)[: math.ceil(_SHOWN_SHARE * tokens)]
 
     def rates(self) -> list[tuple[list[nn.Parameter], float]]:
         return [(list(self.moves), _PROBE_RATE), (list(self.turns), _PROJECTION_RATE), ([self.gains], _GAIN_RATE)]
@@ -103,8 +103,7 @@ class LatentStudent(Student):
         return self._codes.T @ probes.flatten(0, 1)
 
     def _values(self, side: Side) -> Tensor:
-        values: Tensor = self._start + (self.turns[0][SIDES.index(side)] + self.turns[1]) @ self._whitening
-        return values
+        return torch.addmm(self._start, self.turns[0][SIDES.index(side)] + self.turns[1], self._whitening)
 
     @torch.no_grad()
     def export(self, source: Network) -> Network:
