@@ -10,6 +10,7 @@ import flint_colbert as flint
 from flint_colbert import FlintError
 from flint_colbert.model.maxsim import maxsim, ragged_maxsim, stack
 from flint_colbert.training import distill as distillation
+from flint_colbert.training import teaching
 from flint_colbert.training.lessons import Lessons, Text
 from flint_colbert.training.made_up import make_up_queries
 from flint_colbert.training.reading import Reader
@@ -60,22 +61,41 @@ def test_the_saved_pooler_computes_what_its_student_did(request, backbone, kind,
 
 
 @pytest.mark.parametrize("pooler", ["latent", "constbert"])
-def test_the_command_learns_within_its_time_and_saves_a_model_that_ranks(cli, colbert, beir, pooler, monkeypatch):
-    losses, divergence = [], distillation.divergence
-    monkeypatch.setattr(distillation, "divergence", lambda *given: losses.append(divergence(*given)) or losses[-1])
-    monkeypatch.setattr(distillation, "_STEPS_A_QUERY", 0.08)
+def test_the_command_learns_in_time_and_saves_a_model_that_ranks(cli, colbert, beir, pooler, monkeypatch, threads):
+    threads(2)
+    losses, divergence = [], teaching.divergence
+    monkeypatch.setattr(teaching, "divergence", lambda *given: losses.append(divergence(*given)) or losses[-1])
+    monkeypatch.setattr(teaching, "_STEPS_A_QUERY", 0.08)
     command = ["--collection", beir, "--queries", beir, "--pooler", pooler, "--vectors", 16, "--json"]
     hurried, whole = (json.loads(cli("distill", colbert, m, *command, "--minutes", m)) for m in (1e-9, 5))
-    assert hurried["steps"] == 1 and whole["steps"] == len(losses) - 1
+    assert hurried["steps"] == 2 and whole["steps"] == len(losses) - 2  # each worker takes one step
     assert sum(losses[-10:]) < 0.9 * sum(losses[:10])
     assert whole["top10_overlap"] > 2 * 10 / 120  # twice what chance gives
     assert json.loads(cli("info", 5, "--json"))["pooler"] == pooler
     assert json.loads(cli("evaluate", beir, "--checkpoint", 5, "--json"))["nDCG@10"] > 0.5
 
 
-def test_a_run_goes_over_its_first_lessons_again_in_turn(colbert, tmp_path, monkeypatch):
-    taught, divergence = [], distillation.divergence
-    monkeypatch.setattr(distillation, "divergence", lambda *given: taught.append(given[1]) or divergence(*given))
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def test_a_seed_gives_one_model_however_the_workers_interleave(colbert, tmp_path, threads):
+    threads(3)
+    saved = []
+    for name, seed in {"first": 0, "again": 0, "other": 1}.items():
+        distillation.distill(colbert, tmp_path / name, tiny.texts(8), vectors=16, seed=seed)
+        saved.append(flint.Encoder.from_pretrained(tmp_path / name).network.linear.weight)
+    assert torch.equal(saved[0], saved[1]) and not torch.equal(saved[0], saved[2])
+    assert torch.get_num_threads() == 3
+
+
+def test_a_run_goes_over_its_first_lessons_again_in_turn(colbert, tmp_path, monkeypatch, threads):
+    threads(1)
+    taught, divergence = [], teaching.divergence
+    monkeypatch.setattr(teaching, "divergence", lambda *given: taught.append(given[1]) or divergence(*given))
     distillation.distill(colbert, tmp_path / "model", tiny.texts(8), vectors=16)
     fresh = math.ceil(0.4 * len(taught))
     assert fresh > 1 and not any(torch.equal(taught[0], scores) for scores in taught[1:fresh])

@@ -4,37 +4,30 @@ import heapq
 import math
 import random
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from flint_colbert.data.collection import Documents, read_documents, stream_queries
 from flint_colbert.errors import FlintError, require_choice, require_count
 from flint_colbert.folders import StrPath, require_free
 from flint_colbert.model.encoder import Encoder
-from flint_colbert.model.maxsim import mean_cosine, ragged_maxsim, score_all
+from flint_colbert.model.maxsim import mean_cosine, score_all
 from flint_colbert.model.runtime import choose_precision
-from flint_colbert.model.settings import BUDGETS, Side
-from flint_colbert.progress import note, progress
+from flint_colbert.model.settings import BUDGETS
+from flint_colbert.progress import note
 from flint_colbert.training.collapse import require_spread
-from flint_colbert.training.lessons import Lesson, Lessons, Text
-from flint_colbert.training.losses import divergence
+from flint_colbert.training.lessons import Lessons, Text
 from flint_colbert.training.made_up import make_up_queries
 from flint_colbert.training.reading import Reader
-from flint_colbert.training.sparse_maxsim import sparse_maxsim
 from flint_colbert.training.students import LatentStudent, MixerStudent, Student
+from flint_colbert.training.teaching import pool_texts, teach
 
 _STUDENTS = {"latent": LatentStudent, "constbert": MixerStudent}
 _MOST_DOCUMENTS, _MOST_QUERIES, _QUERIES_A_DOCUMENT, _HELD_OUT = 6000, 18_000, 6, 100
-_TEACHER_TEMPERATURE = 2.8
-_STEPS_A_QUERY = 0.3
-_FRESH_SHARE = 0.4  # of a run. The rest goes over those lessons again, since drawing one takes a third of a step.
 _LAST_STEP_SECONDS = 1.0  # set aside, so that a step under way ends in time
-_TOKENS_A_THREAD = 1536  # in a batch, which then stays in the cache
 
 
 def distill(
@@ -71,7 +64,7 @@ def distill(
         learned, unseen = (reader.queries(some, student) for some in (asked, held_out))
         started = time.monotonic()
         lessons = Lessons(learned, [query not in given for query in asked], documents)
-        steps = _teach(student, lessons, started + 60 * minutes - _LAST_STEP_SECONDS, dtype)
+        steps = teach(student, lessons, started + 60 * minutes - _LAST_STEP_SECONDS, dtype)
         report = {"documents": len(texts), "queries": len(asked), "steps": steps, "seconds": time.monotonic() - started}
         report |= _agreement(student, unseen, documents, wanted)
         note(
@@ -102,62 +95,10 @@ def _choose_texts(
     return texts, asked[held:], asked[:held], set(given)
 
 
-def _teach(student: Student, lessons: Lessons, deadline: float, dtype: torch.dtype) -> int:
-    """Returns the steps taken. The rate falls to zero at the last step or at the deadline, whichever comes first."""
-    sharpness = nn.Parameter(torch.tensor(-0.5))
-    rates = [*student.rates(), ([sharpness], 1e-2)]
-    optimizer = torch.optim.Adam([{"params": weights} for weights, _ in rates], betas=(0.9, 0.98), fused=True)
-    started, most = time.monotonic(), math.ceil(_STEPS_A_QUERY * len(lessons.queries))
-    step, done = 0, 0.0
-    drawn: deque[Lesson] = deque()
-    with progress("Distilling", 1) as advance:
-        while done < 1:
-            step += 1
-            for group, (_, rate) in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * min(step / 20, 1 - done)
-            drawn.append(lessons.draw() if done < _FRESH_SHARE else drawn.popleft())
-            queries, documents, wanted, counted = drawn[-1]
-            asked = _pool(student, queries, "query", dtype)
-            stored = _pool(student, documents, "document", dtype, student.glimpse)
-            scores = ragged_maxsim(asked, torch.stack(stored), partial(sparse_maxsim, dtype=dtype)) * sharpness.exp()
-            optimizer.zero_grad()
-            divergence(scores, wanted / _TEACHER_TEMPERATURE, counted).backward()
-            optimizer.step()
-            now = max(step / most, (time.monotonic() - started) / max(deadline - started, 1e-9))
-            advance(now - done)
-            done = now
-    return step
-
-
-def _pool(
-    student: Student,
-    texts: list[Text],
-    side: Side,
-    dtype: torch.dtype = torch.float32,
-    choose: Callable[[int], Tensor] = torch.arange,
-) -> list[Tensor]:
-    """Vectors from each text's chosen tokens, in batches of a few widths: oneDNN compiles for each shape."""
-    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-        pool = student.pooling(side)
-    chosen = [choose(len(text.features)) for text in texts]
-    lengths = torch.tensor([len(tokens) for tokens in chosen])
-    widths = lengths + -lengths % torch.where(lengths > 32, 64, 8)
-    pooled: dict[int, Tensor] = {}
-    for width in widths.unique().tolist():
-        for batch in (widths == width).nonzero()[:, 0].split(_TOKENS_A_THREAD * torch.get_num_threads() // width):
-            features = texts[0].features.new_empty(len(batch), width, texts[0].features.shape[1])
-            for row, n in zip(features, batch.tolist(), strict=True):
-                torch.index_select(texts[n].features, 0, chosen[n], out=row[: len(chosen[n])])
-                row[len(chosen[n]) :].zero_()
-            present = torch.arange(width) < lengths[batch, None]
-            pooled.update(zip(batch.tolist(), pool(features.to(dtype), present), strict=True))
-    return [pooled[n] for n in range(len(texts))]
-
-
 @torch.no_grad()
 def _agreement(student: Student, queries: list[Text], documents: list[Text], wanted: Tensor) -> dict[str, float]:
-    asked, depth = _pool(student, queries, "query"), min(10, len(documents))
-    vectors = _pool(student, documents, "document")
+    asked, depth = pool_texts(student, queries, "query"), min(10, len(documents))
+    vectors = pool_texts(student, documents, "document")
     ours, theirs = score_all(asked, vectors).topk(depth).indices, wanted.topk(depth).indices
     kept = (theirs[:, :, None] == ours[:, None]).any(dim=2).float()
     figures = {"top10_overlap": kept.mean(), "best_in_top10": kept[:, 0].mean(), "mean_cosine": mean_cosine(vectors)}

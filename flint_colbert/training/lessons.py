@@ -75,11 +75,12 @@ class Lessons:
         self._spreads = torch.cat(usual, dim=1)
         self._closest, self._best, self._shares = map(torch.cat, zip(*found, strict=True))
 
-    def draw(self) -> Lesson:
-        documents = self._closest[torch.multinomial(self._emphasis, _TOPICS, replacement=True)].unique()
+    def draw(self, chance: torch.Generator | None = None) -> Lesson:
+        topics = torch.multinomial(self._emphasis, _TOPICS, replacement=True, generator=chance)
+        documents = self._closest[topics].unique()
         answered = torch.isin(self._closest[:, 1:6], documents)
-        chances = self._emphasis * (answered / torch.arange(1, 1 + answered.shape[1])).sum(dim=1) ** 3 + 1e-9
-        queries = torch.multinomial(chances, min(_QUERIES, len(chances)))
+        odds = self._emphasis * (answered / torch.arange(1, 1 + answered.shape[1])).sum(dim=1) ** 3 + 1e-9
+        queries = torch.multinomial(odds, min(_QUERIES, len(odds)), generator=chance)
         scores = _blend(
             self._semantic(queries, documents), self._lexical(queries, documents), self._spreads[:, queries]
         )

@@ -36,7 +36,7 @@ class Student(nn.Module):
     def features(self, states: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def glimpse(self, tokens: int) -> Tensor:
+    def glimpse(self, tokens: int, chance: torch.Generator | None = None) -> Tensor:
         """Which of a document's tokens one step of learning is shown."""
         return torch.arange(tokens)
 
@@ -79,9 +79,9 @@ class LatentStudent(Student):
     def features(self, states: Tensor) -> Tensor:
         return _standardised(states) - self._centre
 
-    def glimpse(self, tokens: int) -> Tensor:
+    def glimpse(self, tokens: int, chance: torch.Generator | None = None) -> Tensor:
         """Some at random: latents that are shown nearly all of them rank long queries worse."""
-        return torch.randperm(tokens)[: math.ceil(_SHOWN_SHARE * tokens)]
+        return torch.randperm(tokens, generator=chance)[: math.ceil(_SHOWN_SHARE * tokens)]
 
     def rates(self) -> list[tuple[list[nn.Parameter], float]]:
         return [(list(self.moves), _PROBE_RATE), (list(self.turns), _PROJECTION_RATE), ([self.gains], _GAIN_RATE)]
